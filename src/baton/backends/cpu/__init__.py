@@ -1,0 +1,1 @@
+"""The native backend: C++ kernels, built once per instruction set."""

@@ -1,0 +1,97 @@
+// Ops in which each token's row depends on that row alone.
+#pragma once
+
+#include <cmath>
+
+#include "packing.h"
+
+namespace baton::BATON_ISA {
+
+// Eight rows a task: for fewer, handing them to another thread costs more than the work.
+template <class Work>
+inline void for_rows(int rows, ThreadPool& pool, Work work) {
+  constexpr int kTaskRows = 8;
+  pool.for_each(ceil_div(rows, kTaskRows), [&](int task) {
+    for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) work(row);
+  });
+}
+
+// Reads from the packed layout, so that a tied output head and the embedding are one copy.
+inline void embed(const Embed& op, const Batch& batch, ThreadPool& pool) {
+  with_format(op.table.type, [&]<class Format>(Format) {
+    for_rows(batch.rows, pool, [&](int row) {
+      const int index = (op.by_position ? batch.positions : batch.tokens)[row];
+      const auto* panel = panel_data<Format>(op.table, index / kPanelWidth);
+      float* out = op.out[row];
+      for (int k = 0; k < op.table.inputs; ++k) {
+        Vec pair[2];
+        Format::load_pair(panel + k * kPanelWidth, pair);
+        const float value = pair[index % kPanelWidth / kLanes][index % kLanes] * op.scale;
+        out[k] = op.accumulate ? out[k] + value : value;
+      }
+    });
+  });
+}
+
+inline void norm_group(const Norm& op, int row, int column) {
+  const int width = op.group_width;
+  const float *x = op.x[row] + column, *gate = op.gate.data ? op.gate[row] + column : nullptr;
+  float* out = op.out[row] + column;
+  const auto input = [&](int i, float filler) {
+    const Vec value = load_some(x + i, width - i, filler);
+    return gate ? value * silu(load_some(gate + i, width - i)) : value;
+  };
+  float mean = 0;
+  if (op.centered) {
+    Vec total = {};
+    for (int i = 0; i < width; i += kLanes) total += input(i, 0);
+    mean = sum_lanes(total) / width;
+  }
+  Vec squares = {};
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec deviation = input(i, mean) - mean;
+    squares = fma(deviation, deviation, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    Vec value = (input(i, 0) - mean) * scale * load_some(op.weight + column + i, width - i);
+    if (op.bias) value += load_some(op.bias + column + i, width - i);
+    if (op.accumulate) value += load_some(out + i, width - i);
+    store_some(out + i, width - i, value);
+  }
+}
+
+inline void norm(const Norm& op, const Batch& batch, ThreadPool& pool) {
+  for_rows(batch.rows, pool, [&](int row) {
+    for (int column = 0; column < op.x.width; column += op.group_width) norm_group(op, row, column);
+  });
+}
+
+inline void rope_angles(const RopeAngles& op, const Batch& batch, ThreadPool& pool) {
+  const int half = op.out.width / 2;
+  for_rows(batch.rows, pool, [&](int row) {
+    for (int i = 0; i < half; ++i) {
+      // Rounded to fp32 before the cosine, as it was when the models were trained.
+      const float angle = static_cast<float>(batch.positions[row]) * op.frequencies[i];
+      op.out[row][i] = cosf(angle) * op.scale;
+      op.out[row][half + i] = sinf(angle) * op.scale;
+    }
+  });
+}
+
+inline void rope(const Rope& op, const Batch& batch, ThreadPool& pool) {
+  const int half = op.angles.width / 2;
+  for_rows(batch.rows, pool, [&](int row) {
+    for (int i = 0; i < half; i += kLanes) {
+      const int count = half - i;
+      const Vec cosine = load_some(op.angles[row] + i, count), sine = load_some(op.angles[row] + half + i, count);
+      for (float* head = op.x[row]; head < op.x[row] + op.x.width; head += 2 * half) {
+        const Vec first = load_some(head + i, count), second = load_some(head + half + i, count);
+        store_some(head + i, count, first * cosine - second * sine);
+        store_some(head + half + i, count, second * cosine + first * sine);
+      }
+    }
+  });
+}
+
+}  // namespace baton::BATON_ISA

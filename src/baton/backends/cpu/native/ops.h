@@ -1,0 +1,152 @@
+// What the kernels are given. backends/graph.py says what each op computes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "thread_pool.h"
+
+namespace baton {
+
+enum class WeightType { float32, float16, bfloat16 };
+enum class Activation { none, silu, gelu_tanh };
+
+// One fp32 row per token.
+struct Rows {
+  float* data = nullptr;
+  ptrdiff_t stride = 0;
+  int width = 0;
+  float* operator[](int row) const { return data + row * stride; }
+};
+
+// Weights in the layout of kernels/packing.h.
+struct Matrix {
+  std::byte* data;
+  WeightType type;
+  int outputs, inputs;
+  // Gate and up rows alternate by vector, and `outputs` counts each pair once.
+  bool gated;
+};
+
+// One layer's share of every page or slot of a pool.
+struct LayerState {
+  std::byte* data;
+  ptrdiff_t unit_bytes;
+  template <class T>
+  T* at(int unit) const {
+    return reinterpret_cast<T*>(data + unit * unit_bytes);
+  }
+};
+
+// Consecutive tokens of one sequence. A row of `Batch.spans` in backends/executor.py.
+struct Span {
+  int32_t first_row, start, length;
+  // Per paged pool, where the sequence's page 0 stands (or would stand) in Batch::pages.
+  int32_t page_table[2];
+  // A source of -1 is the zero state.
+  int32_t source_slot, target_slot;
+};
+
+struct Batch {
+  int rows;
+  const int32_t* tokens;
+  const int32_t* positions;
+  int span_count;
+  const Span* spans;
+  const int32_t* pages;
+};
+
+struct Embed {
+  Rows out;
+  Matrix table;
+  bool by_position, accumulate;
+  float scale;
+};
+
+struct Norm {
+  Rows x, out, gate;
+  const float *weight, *bias;
+  int group_width;
+  float epsilon;
+  bool centered, accumulate;
+};
+
+struct Linear {
+  Rows x, out;
+  Matrix matrix;
+  const float* bias;
+  Activation activation;
+  bool accumulate;
+  float scale;
+};
+
+struct RopeAngles {
+  Rows out;
+  const float* frequencies;
+  float scale;
+};
+
+struct Rope {
+  Rows x, angles;
+};
+
+struct Attention {
+  Rows q, k, v, out;
+  LayerState state;
+  int head_dim, page_tokens;
+  // 0 is full attention.
+  int window_tokens;
+  float scale;
+};
+
+struct Convolution {
+  Rows x, out;
+  LayerState state;
+  const float *weight, *bias;
+  int taps;
+};
+
+struct Scan {
+  Rows x, b, c, dt, out;
+  LayerState state;
+  const float *a, *d, *dt_bias;
+  int state_size;
+  float dt_min, dt_max;
+};
+
+// How to pick a token from one row of logits. The fields match `Pick` in backends/executor.py.
+struct Pick {
+  int32_t known_token;  // -1 to sample
+  float temperature;
+  int32_t top_k;  // 0 for all
+  float top_p;
+  double uniform;
+  int32_t top_logprobs;  // -1 for no logprobs at all
+};
+
+constexpr int kMaxTopLogprobs = 20;
+
+struct Picked {
+  int32_t token;  // -1 if the logits are not finite
+  float logprob;
+  int top_count;
+  int32_t top_tokens[kMaxTopLogprobs];
+  float top_logprobs[kMaxTopLogprobs];
+};
+
+// The entry points of one instruction set.
+struct Kernels {
+  size_t (*packed_bytes)(const Matrix&);
+  void (*pack)(const Matrix&, const std::byte* rows, ThreadPool&);
+  void (*embed)(const Embed&, const Batch&, ThreadPool&);
+  void (*norm)(const Norm&, const Batch&, ThreadPool&);
+  void (*linear)(const Linear&, const Batch&, ThreadPool&);
+  void (*rope_angles)(const RopeAngles&, const Batch&, ThreadPool&);
+  void (*rope)(const Rope&, const Batch&, ThreadPool&);
+  void (*attention)(const Attention&, const Batch&, ThreadPool&);
+  void (*convolution)(const Convolution&, const Batch&, ThreadPool&);
+  void (*scan)(const Scan&, const Batch&, ThreadPool&);
+  void (*pick)(Rows logits, int vocab_size, int rows, const Pick*, Picked*, ThreadPool&);
+};
+
+}  // namespace baton

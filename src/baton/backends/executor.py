@@ -1,0 +1,51 @@
+"""What a backend offers once it has loaded a graph."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Batch(NamedTuple):
+    """The tokens of several sequences, end to end."""
+
+    tokens: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    # A row per span: first row, start position, length, the index in `pages` of page 0 of the full table and of
+    # the window table, source slot, target slot.
+    spans: NDArray[np.int32]
+    pages: NDArray[np.int32]
+
+
+class Pick(NamedTuple):
+    """How to get a token from one row of logits."""
+
+    # The token to score, or -1 to sample one.
+    known_token: int
+    temperature: float
+    top_k: int
+    top_p: float
+    # The row's only randomness, in [0, 1).
+    uniform: float
+    # -1 for no logprobs at all.
+    top_logprobs: int
+
+
+# The token (-1 if the logits were not finite), its logprob, and the likeliest tokens with theirs.
+Picked = tuple[int, float, list[tuple[int, float]]]
+
+
+class Executor(Protocol):
+    # Set from any thread to cut the running step short. Its results are then meaningless.
+    interrupted: bool
+
+    @property
+    def progress(self) -> int:
+        """Rises for as long as a step is getting on. Readable from any thread."""
+
+    def forward(self, batch: Batch) -> None:
+        """Runs the body of the graph, which updates the state that the batch names."""
+
+    def pick(self, rows: Sequence[int], picks: Sequence[Pick]) -> list[Picked]:
+        """Runs the head on these rows of the last batch and picks a token from each."""

@@ -1,0 +1,156 @@
+"""A model as plain data: a list of fused ops over activations, weights and state.
+
+A graph holds no values, so it can be sent to a worker, and every backend runs the same one.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from baton.backends.weight import DType
+
+Activation = Literal["none", "silu", "gelu_tanh"]
+Pool = Literal["full", "window", "state"]
+
+# An index into `Graph.weights`.
+WeightId = int
+
+
+class Rows(Struct, frozen=True, array_like=True):
+    """Some columns of a buffer that has one row per token."""
+
+    buffer: int
+    column: int
+    width: int
+
+    def split(self, *widths: int) -> list[Rows]:
+        """Views of the leading columns, side by side."""
+        return [Rows(self.buffer, self.column + sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+class WeightSpec(Struct, frozen=True):
+    shape: tuple[int, ...]
+    dtype: DType
+    # A matrix is [outputs][inputs], and a gated one has its gate's rows before its up rows. The rest stay in fp32.
+    use: Literal["matrix", "gated", "plain"]
+
+
+class _Op(Struct, frozen=True, tag=True):
+    out: Rows
+
+
+class Embed(_Op, frozen=True):
+    """out (+)= table[token or position] * scale"""
+
+    table: WeightId
+    by_position: bool
+    accumulate: bool
+    scale: float
+
+
+class Norm(_Op, frozen=True):
+    """out (+)= normalised(x * silu(gate)) * weight + bias, for each group of columns. Centred is layer norm."""
+
+    x: Rows
+    gate: Rows | None
+    weight: WeightId
+    bias: WeightId | None
+    group_width: int
+    epsilon: float
+    centered: bool
+    accumulate: bool
+
+
+class Linear(_Op, frozen=True):
+    """out (+)= activation(x @ matrix.T + bias) * scale. A gated matrix gives activation(gate) * up instead."""
+
+    x: Rows
+    matrix: WeightId
+    bias: WeightId | None
+    activation: Activation
+    accumulate: bool
+    scale: float
+
+
+class RopeAngles(_Op, frozen=True):
+    """out = [cos(position * frequencies), sin(position * frequencies)] * scale"""
+
+    frequencies: WeightId
+    scale: float
+
+
+class Rope(_Op, frozen=True):
+    """Rotates columns i and i + head_dim / 2 of each head of `out`, in place."""
+
+    angles: Rows
+
+
+class Attention(_Op, frozen=True):
+    """Stores k and v in the pages, then attends causally to what the pages hold."""
+
+    q: Rows
+    k: Rows
+    v: Rows
+    head_dim: int
+    # 0 is full attention. Otherwise a token sees this many tokens, itself included.
+    window_tokens: int
+    scale: float
+    # Where this layer's part of a page begins, per token of the page.
+    offset_token_bytes: int
+
+    @property
+    def pool(self) -> Pool:
+        return "window" if self.window_tokens else "full"
+
+
+class Convolution(_Op, frozen=True):
+    """out = silu(causal depthwise convolution of x + bias), with a weight of [taps][channels]."""
+
+    x: Rows
+    weight: WeightId
+    bias: WeightId | None
+    offset_bytes: int
+
+
+class Scan(_Op, frozen=True):
+    """Mamba2's recurrence, per head.
+
+    step = clamp(softplus(dt + dt_bias)); state = state * exp(step * a) + step * outer(x, b); out = state @ c + d * x
+    """
+
+    x: Rows
+    b: Rows
+    c: Rows
+    dt: Rows
+    a: WeightId
+    d: WeightId
+    dt_bias: WeightId
+    state_size: int
+    dt_limits: tuple[float, float]
+    offset_bytes: int
+
+
+Op = Embed | Norm | Linear | RopeAngles | Rope | Attention | Convolution | Scan
+
+
+class Graph(Struct, frozen=True):
+    weights: list[WeightSpec]
+    buffer_widths: list[int]
+    # Runs on every token, and leaves its result in `hidden`.
+    body: list[Op]
+    hidden: Rows
+    # Runs only on the rows of `hidden` that need logits, gathered into `selected`.
+    selected: Rows
+    head: list[Op]
+    logits: Rows
+    # Per token for the paged pools, and per sequence for "state".
+    state_bytes: dict[Pool, int]
+
+    @property
+    def window_tokens(self) -> int:
+        return max((op.window_tokens for op in self.body if isinstance(op, Attention)), default=0)
+
+    def unit_bytes(self, page_tokens: int) -> dict[Pool, int]:
+        return {pool: size if pool == "state" else size * page_tokens for pool, size in self.state_bytes.items()}

@@ -1,0 +1,45 @@
+"""A weight whose shape and type are known now and whose values are read only when a backend loads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = Literal["float32", "float16", "bfloat16"]
+NUMPY_TYPES: dict[DType, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    shape: tuple[int, ...]
+    dtype: DType
+    source: Callable[[], Array]
+
+    @staticmethod
+    def constant(values: Array) -> Weight:
+        return Weight(values.shape, "float32", lambda: values)
+
+    @staticmethod
+    def stack(parts: Sequence[Weight]) -> Weight:
+        """Joins weights along their first axis, so that one product does the work of several."""
+        if len(parts) == 1:
+            return parts[0]
+        dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "float32"
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        return Weight(shape, dtype, lambda: np.concatenate([part.read(dtype) for part in parts]))
+
+    def read(self, dtype: DType) -> Array:
+        return np.ascontiguousarray(self.source().astype(NUMPY_TYPES[dtype], copy=False))
+
+    def transposed(self) -> Weight:
+        return Weight(self.shape[::-1], self.dtype, lambda: self.source().T)
+
+    def map(self, function: Callable[[Array], Array], shape: tuple[int, ...] | None = None) -> Weight:
+        """The result of `function` on the values in fp32."""
+        return Weight(shape or self.shape, "float32", lambda: function(self.read("float32")))
