@@ -1,0 +1,49 @@
+"""A request as the engine sees it, and the tokens that answer it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Sampling(Struct, frozen=True, array_like=True):
+    """How tokens are picked. With the position, it decides a token completely, so there is no sampler state."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    choice: int = 0
+    # How many alternatives come with each token's logprob; None for no logprobs.
+    top_logprobs: int | None = None
+
+
+class Request(Struct, frozen=True):
+    """Asks for the tokens at positions `report_from` up to `max_length`.
+
+    `report_from` is normally `len(tokens)`. Below that, the prompt's own tokens are reported, with their logprobs.
+    A resumed request is the same one with the output so far appended to `tokens`.
+    """
+
+    tokens: list[int]
+    report_from: int
+    max_length: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+class Token(Struct, frozen=True, array_like=True):
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class Update(Struct, frozen=True):
+    """More of a request's answer. Each request gets exactly one with `finish` set, and none after it."""
+
+    request: str
+    tokens: list[Token]
+    cached_tokens: int
+    finish: FinishReason | None = None
+    error: str = ""

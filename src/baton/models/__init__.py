@@ -1,0 +1,1 @@
+"""Finds a checkpoint, reads it and describes it as a graph."""

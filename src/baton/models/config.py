@@ -1,0 +1,83 @@
+"""Reads a checkpoint's JSON files, with errors that name the file and the field."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from baton.core.errors import StartupError
+
+T = TypeVar("T")
+Number = TypeVar("Number", int, float)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        # From bytes, so that a byte-order mark or UTF-16 is recognised. Python's parser also takes `Infinity`.
+        content = json.loads(path.read_bytes(), object_hook=_untag_float)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def _untag_float(fields: dict[str, Any]) -> Any:
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
+class Config:
+    """Fields by name and type. A null counts as absent, except where `is_null` is asked."""
+
+    def __init__(self, fields: Mapping[str, Any], source: str = "config.json") -> None:
+        self.fields = fields
+        self._source = source
+
+    def optional(self, name: str, kind: type[T]) -> T | None:
+        if self.fields.get(name) is None:
+            return None
+        try:
+            return msgspec.convert(self.fields[name], kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise self.error(f"{name}: {error}") from error
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, the field is required."""
+        value = self.optional(name, kind)
+        if value is not None:
+            return value
+        if default is None:
+            raise self.error(f"{name} is missing")
+        return default
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return self._positive(name, self.get(name, int, default))
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        return self._positive(name, self.get(name, float, default))
+
+    def is_null(self, name: str) -> bool:
+        return name in self.fields and self.fields[name] is None
+
+    def section(self, name: str) -> Config:
+        return Config(self.get(name, dict[str, Any], {}), f"{self._source}: {name}")
+
+    def refuse(self, *names: str) -> None:
+        """For options that change the model in a way that Baton does not implement."""
+        for name in names:
+            if self.fields.get(name):
+                raise self.error(f"{name}={self.fields[name]!r} is not supported")
+
+    def error(self, problem: str) -> StartupError:
+        return StartupError(f"{self._source}: {problem}")
+
+    def _positive(self, name: str, value: Number) -> Number:
+        if not 0 < value < float("inf"):
+            raise self.error(f"{name} must be positive, not {value}")
+        return value

@@ -1,0 +1,1 @@
+"""One file per family. `models/loader.py` lists them."""

@@ -1,0 +1,11 @@
+"""Mistral: Llama with a window on every layer, unless the config sets it to null."""
+
+from baton.backends.graph import Rows
+from baton.models.blocks import Blocks
+from baton.models.families.llama import decoder
+
+
+def mistral(blocks: Blocks) -> Rows:
+    slides = not blocks.config.is_null("sliding_window")
+    windows = blocks.windows([slides] * blocks.config.size("num_hidden_layers"))
+    return decoder(blocks, blocks.heads(), windows)

@@ -1,0 +1,86 @@
+"""From a model's name to its graph. No weight is read until a backend asks for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.backends.builder import GraphBuilder
+from baton.backends.graph import Graph, Rows
+from baton.backends.weight import DType, Weight
+from baton.models.blocks import Blocks
+from baton.models.checkpoint import Checkpoint
+from baton.models.config import Config, read_json
+from baton.models.families import gemma3, gpt2, granite, llama, mamba2, mistral, qwen
+from baton.models.hub import find_model
+
+# Records a model's ops and returns its logits.
+Family = Callable[[Blocks], Rows]
+
+# By the `model_type` of config.json.
+FAMILIES: dict[str, Family] = {
+    "gemma3": gemma3.gemma3,
+    "gemma3_text": gemma3.gemma3_text,
+    "gpt2": gpt2.gpt2,
+    "granitemoehybrid": granite.granite_hybrid,
+    "llama": llama.llama,
+    "mamba2": mamba2.mamba2,
+    "mistral": mistral.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    graph: Graph
+    # The values of `graph.weights`, in the same order.
+    weights: list[Weight]
+    # None if the model has no length of its own.
+    max_length: int | None
+    eos_token_ids: frozenset[int]
+    # Of temperature, top_p and top_k, those that the model's authors chose.
+    sampling_defaults: dict[str, Any]
+
+
+def load_model(name: str, dtype: DType | None = None) -> Model:
+    folder = find_model(name, _read_config)
+    config, family = _read_config(folder)
+    builder = GraphBuilder(dtype)
+    blocks = Blocks(config, Checkpoint(folder), builder)
+    graph = builder.finish(family(blocks))
+    path = folder / "generation_config.json"
+    generation = Config(read_json(path) if path.exists() else {}, str(path))
+    eos_token_ids = _eos_token_ids(config) | _eos_token_ids(blocks.config) | _eos_token_ids(generation)
+    return Model(folder, graph, builder.weights, blocks.max_length, eos_token_ids, _sampling_defaults(generation))
+
+
+def _read_config(folder: Path) -> tuple[Config, Family]:
+    config = Config(read_json(folder / "config.json"), str(folder / "config.json"))
+    model_type = config.get("model_type", str)
+    if model_type not in FAMILIES:
+        raise config.error(f"model type {model_type!r} is not supported; supported are {', '.join(FAMILIES)}")
+    if quantization := config.section("quantization_config").fields:
+        method = quantization.get("quant_method", "unknown method")
+        raise config.error(f"quantized checkpoints ({method}) are not supported; use bf16, fp16 or fp32 weights")
+    for architecture in config.get("architectures", list[str], []):
+        if architecture.endswith(("Classification", "QuestionAnswering")):
+            raise config.error(f"{architecture} does not generate text; Baton serves causal language models")
+    return config, FAMILIES[model_type]
+
+
+def _eos_token_ids(config: Config) -> frozenset[int]:
+    if isinstance(config.fields.get("eos_token_id"), list):
+        return frozenset(config.get("eos_token_id", list[int]))
+    token = config.optional("eos_token_id", int)
+    return frozenset() if token is None else frozenset([token])
+
+
+def _sampling_defaults(generation: Config) -> dict[str, Any]:
+    chosen = {
+        "temperature": generation.optional("temperature", float),
+        "top_p": generation.optional("top_p", float),
+        "top_k": generation.optional("top_k", int),
+    }
+    return {name: value for name, value in chosen.items() if value is not None}
