@@ -1,0 +1,97 @@
+"""All of a model's kinds of state as one cache."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+from baton.cache.holds import Holding, Pin
+from baton.cache.keys import extend_keys
+from baton.cache.paged import PagedState
+from baton.cache.pool import Key, Pool
+from baton.cache.recurrent import RecurrentState
+from baton.core.state import Kind, StateSpec, Unit
+from baton.core.step import PageTable, Placement
+
+
+class KindOfState(Protocol):
+    """`goal` is how many tokens the sequence has to compute, as far as is known now."""
+
+    def resumable(self, keys: list[Key]) -> list[bool]:
+        """For each key, whether a sequence could start from that border."""
+
+    def fits(self, holding: Holding, goal: int, imported: bool) -> bool:
+        """Whether `open` would succeed."""
+
+    def open(self, holding: Holding, goal: int, imported: bool) -> list[Unit]:
+        """Takes the state at `holding.length` and room to go on. Returns the parts that were not cached."""
+
+    def grow(self, holding: Holding, end: int) -> int:
+        """Makes room for a step that ends at `end`, and returns where it can really end."""
+
+    def advance(self, holding: Holding, previous_length: int, goal: int) -> None:
+        """Publishes what has just become final, and releases what is no longer live."""
+
+
+class Cache:
+    def __init__(self, spec: StateSpec, pool_sizes: Mapping[Kind, int], prefix_caching: bool = True) -> None:
+        self.spec = spec
+        self.pools = {kind: Pool(pool_sizes[kind]) for kind in spec.unit_bytes}
+        self._prefix_caching = prefix_caching
+        self._kinds: list[KindOfState] = [
+            RecurrentState(spec, pool) if kind == "state" else PagedState(kind, spec, pool)
+            for kind, pool in self.pools.items()
+        ]
+
+    def name_prefixes(self, keys: list[Key], tokens: list[int], length: int) -> None:
+        """Without prefix caching there are no keys, so nothing is ever found or published."""
+        if self._prefix_caching:
+            extend_keys(keys, tokens, length, self.spec.page_tokens)
+
+    def longest_hit(self, keys: list[Key], limit: int) -> int:
+        """The longest prefix, up to `limit` tokens, that every kind can resume from."""
+        keys = keys[: limit // self.spec.page_tokens]
+        answers = zip(*(kind.resumable(keys) for kind in self._kinds), strict=True)
+        return self.spec.page_tokens * max((border for border, votes in enumerate(answers, 1) if all(votes)), default=0)
+
+    def will_extend_hit(self, holding: Holding, keys: list[Key], hit: int, limit: int) -> bool:
+        """Whether that sequence is about to publish a longer hit for the prompt with these keys."""
+        page_tokens = self.spec.page_tokens
+        passed = max(hit, holding.length) // page_tokens
+        borders = [end // page_tokens for end in holding.checkpoints] if "state" in self.pools else [passed + 1]
+        last = min(limit // page_tokens, len(keys), len(holding.keys))
+        return any(passed < border <= last and keys[border - 1] == holding.keys[border - 1] for border in borders)
+
+    def open(self, holding: Holding, goal: int, imported: bool) -> list[Unit] | None:
+        """Takes from every pool, or from none and returns None. Returns what an import has to fill in."""
+        if not all(kind.fits(holding, goal, imported) for kind in self._kinds):
+            return None
+        return [unit for kind in self._kinds for unit in kind.open(holding, goal, imported)]
+
+    def grow(self, holding: Holding, end: int) -> int:
+        for kind in self._kinds:
+            end = kind.grow(holding, end)
+        return end
+
+    def advance(self, holding: Holding, previous_length: int, goal: int) -> None:
+        for kind in self._kinds:
+            kind.advance(holding, previous_length, goal)
+
+    def placement(self, holding: Holding) -> Placement:
+        tables = {kind: PageTable(first, ids[:]) for kind, (first, ids) in holding.tables.items()}
+        return Placement(tables, holding.slot, holding.target_slot)
+
+    def pin(self, owner: str, holding: Holding, units: Iterable[Unit]) -> Pin:
+        return Pin(owner, [(unit[0], self.pools[unit[0]].share(holding.locate(unit))) for unit in units])
+
+    def release(self, hold: Holding | Pin) -> None:
+        for kind, unit in hold.held():
+            self.pools[kind].release(unit)
+
+    def audit(self, holds: Iterable[Holding | Pin]) -> None:
+        """Raises AssertionError unless `holds` account for everything that is held."""
+        owned: dict[Kind, Counter[int]] = {kind: Counter() for kind in self.pools}
+        for hold in holds:
+            for kind, unit in hold.held():
+                owned[kind][unit] += 1
+        for kind, pool in self.pools.items():
+            pool.audit(owned[kind])

@@ -1,0 +1,55 @@
+"""The owners of pages and slots. The prefix index is the only other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from baton.cache.pool import Key
+from baton.core.state import Kind, Unit
+from baton.core.step import PageTable
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """The state of one sequence after `length` tokens, and room for more."""
+
+    owner: str
+    keys: list[Key]
+    length: int
+    # The last border before the prompt's end.
+    prompt_border: int
+    tables: dict[Kind, PageTable] = field(default_factory=dict)
+    # The recurrent state at `length`, and where the next step writes. -1 is the zero state, and not yet chosen.
+    slot: int = -1
+    target_slot: int = -1
+    # Borders ahead at which a step must end, so that the recurrent state can be saved.
+    checkpoints: list[int] = field(default_factory=list)
+    # The checkpoint that follows the sequence's end, and is replaced at each border.
+    rolling_key: Key | None = None
+
+    def locate(self, unit: Unit) -> int:
+        kind, index = unit
+        if kind == "state":
+            return self.slot
+        table = self.tables[kind]
+        if index < table.first:
+            raise IndexError(f"{self.owner} no longer holds {kind} page {index}")
+        return table.ids[index - table.first]
+
+    def held(self) -> Iterator[tuple[Kind, int]]:
+        """Later pages first: they are released in this order, so a prefix is evicted from its end."""
+        for kind, table in self.tables.items():
+            for page in reversed(table.ids):
+                yield kind, page
+        for slot in {self.slot, self.target_slot} - {-1}:
+            yield "state", slot
+
+
+@dataclass(eq=False, slots=True)
+class Pin:
+    """Keeps the destination of a copy from being reused while the copy may still write to it."""
+
+    owner: str
+    units: list[tuple[Kind, int]]
+
+    def held(self) -> Iterator[tuple[Kind, int]]:
+        return iter(self.units)

@@ -1,0 +1,251 @@
+"""Two verbs: `schedule` chooses the work of a step, and `apply` takes its result."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton.cache.cache import Cache
+from baton.cache.holds import Holding
+from baton.core.request import FinishReason, Request, Token
+from baton.core.state import Unit
+from baton.core.step import Span, StepPlan, StepResult
+from baton.scheduler.sequence import Phase, Sequence
+
+
+@dataclass(slots=True)
+class Schedule:
+    plan: StepPlan = ()
+    # Those that lost their state and wait again, in their old place in the queue.
+    evicted: list[Sequence] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    # Of the admitted, those that await a snapshot, with the parts of it that are not cached.
+    reserved: list[tuple[Sequence, list[Unit]]] = field(default_factory=list)
+
+
+class Outcome(NamedTuple):
+    sequence: Sequence
+    tokens: list[Token]
+    finish: FinishReason | None
+
+
+class Scheduler:
+    def __init__(self, cache: Cache, max_sequences: int, step_tokens: int) -> None:
+        self.cache = cache
+        self.max_sequences = max_sequences
+        self.step_tokens = step_tokens
+        self.sequences: dict[str, Sequence] = {}
+        self.waiting_count = 0
+        self.prefill_tokens = self.generated_tokens = self.preemptions = 0
+        # By arrival. Ended sequences stay until they reach the top or outnumber the rest.
+        self._waiting: list[Sequence] = []
+        # Reserved and running: each has a row of the batch.
+        self._active: dict[str, Sequence] = {}
+        self._in_step: list[tuple[Sequence, Span]] = []
+        # The state of sequences that ended while a step was writing to it.
+        self._held_by_step: list[Holding] = []
+        self._arrivals = itertools.count()
+        self._steps = 0
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._in_step)
+
+    @property
+    def step_is_wanted(self) -> bool:
+        return len(self._held_by_step) < len(self._in_step)
+
+    def add(self, sequence_id: str, request: Request) -> Sequence:
+        sequence = self.sequences[sequence_id] = Sequence(sequence_id, request, next(self._arrivals))
+        self._enqueue(sequence)
+        return sequence
+
+    def end(self, sequence: Sequence) -> bool:
+        """The one way out, in any phase. False if its state stays held until the running step is over."""
+        del self.sequences[sequence.id]
+        self._active.pop(sequence.id, None)
+        was_waiting, sequence.phase = sequence.phase is Phase.WAITING, Phase.ENDED
+        if was_waiting:
+            self.waiting_count -= 1
+            if len(self._waiting) > 2 * self.waiting_count:
+                self._waiting = sorted(other for other in self._waiting if other.phase is Phase.WAITING)
+        if sequence.holding and self.stepping and sequence.last_step == self._steps:
+            self._held_by_step.append(sequence.holding)
+            sequence.holding = None
+            return False
+        self._release(sequence)
+        return True
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Takes back the state of a sequence that is in no step."""
+        del self._active[sequence.id]
+        sequence.first_decode_position = max(sequence.first_decode_position, sequence.computed)
+        self._release(sequence)
+        self._enqueue(sequence)
+
+    def fulfil(self, sequence: Sequence) -> None:
+        """The reserved snapshot has arrived and was verified."""
+        assert sequence.holding and sequence.phase is Phase.RESERVED
+        sequence.phase, sequence.max_own_prefill = Phase.RUNNING, None
+        self.cache.advance(sequence.holding, 0, sequence.goal)
+
+    def schedule(self) -> Schedule:
+        assert not self.stepping
+        self._steps += 1
+        schedule = Schedule()
+        ends: dict[Sequence, int] = {}
+        all_can_step = self._give_one_token_each(ends, schedule)
+        budget = self.step_tokens - len(ends)
+        for sequence in ends:
+            if budget and ends[sequence] < sequence.goal:
+                budget -= self._extend(sequence, ends, budget)
+        # Whatever a newcomer took would be missing to those already short of room.
+        if all_can_step and not schedule.evicted:
+            self._admit(ends, budget, schedule)
+        self._in_step = [(sequence, self._span(sequence, end)) for sequence, end in ends.items()]
+        schedule.plan = tuple(span for _, span in self._in_step)
+        return schedule
+
+    def apply(self, result: StepResult) -> list[Outcome]:
+        """Returns an outcome for each sequence of the step that is still wanted. Those that finished are ended."""
+        outcomes = []
+        for sequence, span in self._close_step():
+            if sequence.id in result.errors:
+                outcome = Outcome(sequence, [], "error")
+            else:
+                tokens = result.tokens.get(sequence.id, [])
+                outcome = Outcome(sequence, tokens, self._advance(sequence, span, tokens))
+            if outcome.finish:
+                self.end(sequence)
+            outcomes.append(outcome)
+        return outcomes
+
+    def blocker(self) -> Sequence | None:
+        """When nothing can be scheduled, the sequence that all others are behind."""
+        running = [sequence for sequence in self._active.values() if sequence.phase is Phase.RUNNING]
+        return min(running) if running else self._first_waiting()
+
+    def holdings(self) -> Iterator[Holding]:
+        yield from (sequence.holding for sequence in self.sequences.values() if sequence.holding)
+        yield from self._held_by_step
+
+    def _give_one_token_each(self, ends: dict[Sequence, int], schedule: Schedule) -> bool:
+        running = [sequence for sequence in self._active.values() if sequence.phase is Phase.RUNNING]
+        all_can_step = True
+        # Longest unserved first, so that all take turns when they outnumber the budget.
+        for sequence in sorted(running, key=lambda sequence: (sequence.last_step, sequence.arrival)):
+            if len(ends) == self.step_tokens:
+                break
+            while sequence.phase is Phase.RUNNING and not self._extend(sequence, ends, 1):
+                if not self._evict_for(sequence, ends, schedule):
+                    all_can_step = False
+                    break
+        return all_can_step
+
+    def _extend(self, sequence: Sequence, ends: dict[Sequence, int], most_tokens: int) -> int:
+        """Lengthens the sequence's span in this step, and returns by how much."""
+        assert sequence.holding
+        start = ends.get(sequence, sequence.holding.length)
+        end = self.cache.grow(sequence.holding, min(sequence.goal, start + most_tokens))
+        if end > start:
+            ends[sequence], sequence.last_step = end, self._steps
+        return end - start
+
+    def _evict_for(self, needy: Sequence, ends: dict[Sequence, int], schedule: Schedule) -> bool:
+        """Reservations go first, as they have cost this worker nothing. The oldest sequence thus always gets on."""
+        reserved = [sequence for sequence in self._active.values() if sequence.phase is Phase.RESERVED]
+        victim = max(reserved or (sequence for sequence in self._active.values() if sequence not in ends))
+        if victim is needy:
+            return False
+        self.preemptions += not reserved
+        self.requeue(victim)
+        schedule.evicted.append(victim)
+        return True
+
+    def _admit(self, ends: dict[Sequence, int], budget: int, schedule: Schedule) -> None:
+        """Strictly in order of arrival, so that small requests cannot starve a large one."""
+        while len(self._active) < self.max_sequences and (sequence := self._first_waiting()):
+            if not budget and sequence.max_own_prefill is None:
+                return
+            snapshot_length = len(sequence.tokens) - 1
+            self.cache.name_prefixes(sequence.keys, sequence.tokens, snapshot_length)
+            hit_limit = min(snapshot_length, sequence.report_from - 1)
+            hit = self.cache.longest_hit(sequence.keys, hit_limit)
+            imported = self._needs_snapshot(sequence, hit)
+            if not imported and (not budget or self._hit_is_growing(sequence, hit, hit_limit, ends)):
+                return
+            prompt_border = snapshot_length - snapshot_length % self.cache.spec.page_tokens
+            holding = Holding(sequence.id, sequence.keys, snapshot_length if imported else hit, prompt_border)
+            missing = self.cache.open(holding, sequence.goal, imported)
+            if missing is None:
+                return
+            heapq.heappop(self._waiting)
+            self.waiting_count -= 1
+            self._active[sequence.id], sequence.holding = sequence, holding
+            schedule.admitted.append(sequence)
+            if imported:
+                sequence.phase = Phase.RESERVED
+                schedule.reserved.append((sequence, missing))
+                continue
+            sequence.phase = Phase.RUNNING
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = hit
+            if not self._park_if_done(sequence):
+                budget -= self._extend(sequence, ends, budget)
+
+    def _needs_snapshot(self, sequence: Sequence, hit: int) -> bool:
+        uncached = len(sequence.tokens) - hit
+        return sequence.max_own_prefill is not None and uncached > max(1, sequence.max_own_prefill)
+
+    def _hit_is_growing(self, sequence: Sequence, hit: int, hit_limit: int, ends: dict[Sequence, int]) -> bool:
+        """Prompts that arrive together and share a prefix compute it once."""
+        return any(
+            other.holding and self.cache.will_extend_hit(other.holding, sequence.keys, hit, hit_limit) for other in ends
+        )
+
+    def _span(self, sequence: Sequence, end: int) -> Span:
+        assert sequence.holding
+        start, placement = sequence.holding.length, self.cache.placement(sequence.holding)
+        tokens = sequence.tokens[start : end + 1]
+        return Span(sequence.id, start, end - start, tokens, placement, sequence.report_from, sequence.request.sampling)
+
+    def _close_step(self) -> list[tuple[Sequence, Span]]:
+        for holding in self._held_by_step:
+            self.cache.release(holding)
+        stepped, self._in_step, self._held_by_step = self._in_step, [], []
+        for sequence, span in stepped:
+            self.prefill_tokens += max(0, min(span.length, sequence.first_decode_position - span.start))
+        return [(sequence, span) for sequence, span in stepped if sequence.phase is Phase.RUNNING]
+
+    def _advance(self, sequence: Sequence, span: Span, tokens: list[Token]) -> FinishReason | None:
+        assert sequence.holding
+        known = len(sequence.tokens)
+        finish = sequence.accept(tokens)
+        self.generated_tokens += len(sequence.tokens) - known
+        sequence.holding.length += span.length
+        self.cache.name_prefixes(sequence.keys, sequence.tokens, sequence.holding.length)
+        self.cache.advance(sequence.holding, span.start, sequence.goal)
+        self._park_if_done(sequence)
+        return finish
+
+    def _park_if_done(self, sequence: Sequence) -> bool:
+        if sequence.yields_snapshot and sequence.computed == sequence.goal:
+            sequence.phase = Phase.PARKED
+            del self._active[sequence.id]
+        return sequence.phase is Phase.PARKED
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.phase = Phase.WAITING
+        heapq.heappush(self._waiting, sequence)
+        self.waiting_count += 1
+
+    def _first_waiting(self) -> Sequence | None:
+        while self._waiting and self._waiting[0].phase is not Phase.WAITING:
+            heapq.heappop(self._waiting)
+        return self._waiting[0] if self._waiting else None
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.holding:
+            self.cache.release(sequence.holding)
+            sequence.holding = None

@@ -1,0 +1,61 @@
+"""One request on one worker."""
+
+from enum import Enum, auto
+
+from baton.cache.holds import Holding
+from baton.cache.pool import Key
+from baton.core.request import FinishReason, Request, Token
+
+
+class Phase(Enum):
+    WAITING = auto()
+    # Holds room for a snapshot that comes from outside.
+    RESERVED = auto()
+    RUNNING = auto()
+    # Has stopped at its snapshot, and holds it until it is ended.
+    PARKED = auto()
+    ENDED = auto()
+
+
+class Sequence:
+    def __init__(self, sequence_id: str, request: Request, arrival: int) -> None:
+        self.id = sequence_id
+        self.request = request
+        self.arrival = arrival
+        self.phase = Phase.WAITING
+        self.tokens = list(request.tokens)
+        self.report_from = request.report_from
+        self.keys: list[Key] = []
+        self.holding: Holding | None = None
+        # With more uncached tokens than this, it reserves room for a snapshot of all but its last token.
+        self.max_own_prefill: int | None = None
+        # The prefix hit at its first admission. Later hits are on its own work.
+        self.cached_tokens: int | None = None
+        # Tokens before this position are prompt, or were computed once already.
+        self.first_decode_position = len(self.tokens)
+        self.last_step = -1
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.arrival < other.arrival
+
+    @property
+    def computed(self) -> int:
+        return self.holding.length if self.holding else 0
+
+    @property
+    def goal(self) -> int:
+        """How many tokens to compute. The last one of a finished sequence is never needed."""
+        return min(len(self.tokens), self.request.max_length - 1)
+
+    @property
+    def yields_snapshot(self) -> bool:
+        """A request for no tokens at all is one for the state before its last."""
+        return self.request.report_from >= self.request.max_length
+
+    def accept(self, tokens: list[Token]) -> FinishReason | None:
+        self.report_from += len(tokens)
+        if self.report_from > len(self.tokens):
+            self.tokens.append(tokens[-1].id)
+            if tokens[-1].id in self.request.stop_token_ids:
+                return "stop"
+        return "length" if tokens and self.report_from >= self.request.max_length else None
