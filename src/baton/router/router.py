@@ -1,0 +1,189 @@
+"""Membership, and seeing every request to its one ending on whichever workers live."""
+
+import itertools
+from typing import NamedTuple
+
+from baton.core.request import FinishReason, Request, Token, Update
+from baton.handoff.control import Cancel, Hello, Output, Ping, Report, Role, Submit, ToWorker
+from baton.handoff.messages import Fingerprint, mismatch
+from baton.router.placement import decoders, prefillers
+from baton.router.records import Job, Member
+
+# Deadlines are counted in ticks, not read off a clock: a router that was itself paused must not blame its workers.
+TICK_S = 1.0
+SILENT_TICKS = 5
+UNPLACEABLE_TICKS = 60
+
+
+class Tell(NamedTuple):
+    worker: str
+    message: ToWorker
+
+
+class Expel(NamedTuple):
+    """The worker is no longer a member. Cut its link, and replace it if you can."""
+
+    worker: str
+    reason: str
+
+
+RouterAction = Tell | Update | Expel
+
+
+class Router:
+    def __init__(self, max_waiting: int) -> None:
+        self.members: dict[str, Member] = {}
+        self.jobs: dict[str, Job] = {}
+        self._max_waiting = max_waiting
+        self._fingerprint: Fingerprint | None = None
+        self._unplaced: dict[str, Job] = {}
+        self._arrivals = itertools.count()
+
+    @property
+    def healthy(self) -> bool:
+        return any(member.responsive for member in self.members.values())
+
+    @property
+    def needs_ticks(self) -> bool:
+        return bool(self.jobs) or any(member.unanswered_pings for member in self.members.values())
+
+    def has_room_for(self, count: int) -> bool:
+        members = list(self.members.values())
+        serving = [member for member in members if member.role != "prefill"] or members
+        beyond_rows = len(self.jobs) + count - sum(member.hello.max_sequences for member in serving)
+        # Pools can fill before rows do, which only the workers can tell.
+        queued = len(self._unplaced) + sum(member.status.waiting for member in serving)
+        return max(beyond_rows, queued + count if queued else 0) <= self._max_waiting
+
+    def submit(self, request_id: str, request: Request) -> list[RouterAction]:
+        job = Job(request_id, next(self._arrivals), request, list(request.tokens), request.report_from)
+        self.jobs[request_id] = self._unplaced[request_id] = job
+        return self._place()
+
+    def cancel(self, request_id: str) -> list[RouterAction]:
+        """The ending is delivered once the worker has let go of the request."""
+        job = self.jobs.get(request_id)
+        if job is None or job.cancelled:
+            return []
+        job.cancelled = True
+        if job.member:
+            return [Tell(job.member.id, Cancel(job.attempt))]
+        return [self._finish(job, [], "cancelled"), *(self._place() if job.suspect else [])]
+
+    def join(self, worker: str, role: Role, hello: Hello) -> list[RouterAction]:
+        self._fingerprint = self._fingerprint or hello.fingerprint
+        if problem := mismatch(self._fingerprint, hello.fingerprint):
+            return [Expel(worker, problem)]
+        self.members[worker] = Member(worker, role, hello, hello.status)
+        return self._place()
+
+    def set_role(self, worker: str, role: Role) -> list[RouterAction]:
+        self.members[worker].role = role
+        return self._place()
+
+    def leave(self, worker: str, fault: str | None) -> list[RouterAction]:
+        """`fault` says how it died. It is None if the worker left in good order, so that no request is suspected."""
+        if (member := self.members.pop(worker, None)) is None:
+            return []
+        jobs = list(member.jobs.values())
+        # Only what had been admitted can have been running. If nothing had, the fault lies in taking a request in.
+        involved = {job for job in jobs if job.admitted} or set(jobs)
+        actions = [action for job in jobs for action in self._retry(job, fault if job in involved else None)]
+        return actions + self._place()
+
+    def report(self, worker: str, report: Report) -> list[RouterAction]:
+        if (member := self.members.get(worker)) is None:
+            return []
+        member.status, member.unanswered_pings = report.status, 0
+        actions: list[RouterAction] = []
+        for output in report.outputs:
+            if job := member.jobs.get(output.attempt):
+                actions += self._take(job, member, output)
+        return actions + self._place()
+
+    def probe(self) -> list[RouterAction]:
+        """Makes an idle router check on its workers."""
+        return [] if self.needs_ticks else self._ping()
+
+    def tick(self) -> list[RouterAction]:
+        """Call every TICK_S while `needs_ticks`."""
+        actions: list[RouterAction] = []
+        for member in list(self.members.values()):
+            if member.unanswered_pings >= SILENT_TICKS:
+                reason = f"it did not answer for {SILENT_TICKS * TICK_S:g} s"
+                actions += [Expel(member.id, reason), *self.leave(member.id, reason)]
+        for job in list(self._unplaced.values()):
+            job.unplaceable_ticks = 0 if decoders(self.members.values(), job) else job.unplaceable_ticks + 1
+            if job.unplaceable_ticks > UNPLACEABLE_TICKS:
+                error = f"no worker was available for {UNPLACEABLE_TICKS * TICK_S:g} s"
+                actions.append(self._finish(job, [], "error", error))
+        return actions + (self._ping() if self.needs_ticks else [])
+
+    def _ping(self) -> list[RouterAction]:
+        for member in self.members.values():
+            member.unanswered_pings += 1
+        return [Tell(worker, Ping()) for worker in self.members]
+
+    def _take(self, job: Job, member: Member, output: Output) -> list[RouterAction]:
+        job.admitted = True
+        if output.shared_fault:
+            return self._retry(job, output.error)
+        if output.tokens:
+            job.release_prefiller()
+            job.advance([token.id for token in output.tokens])
+            member.isolating = member.isolating and job.suspect
+            if job.cached_tokens is None:
+                job.cached_tokens = output.cached_tokens
+        if output.finish:
+            return [self._finish(job, output.tokens, output.finish, output.error)]
+        return [Update(job.id, output.tokens, job.cached_tokens or 0)] if output.tokens else []
+
+    def _retry(self, job: Job, fault: str | None) -> list[RouterAction]:
+        if job.cancelled:
+            return [self._finish(job, [], "cancelled")]
+        if fault is not None and job.suspect:
+            return [self._finish(job, [], "error", f"the request brought down a worker even when run alone: {fault}")]
+        if fault is not None:
+            job.blame()
+        self._unassign(job)
+        self._unplaced[job.id] = job
+        return []
+
+    def _finish(self, job: Job, tokens: list[Token], finish: FinishReason, error: str = "") -> Update:
+        self._unassign(job)
+        self._unplaced.pop(job.id, None)
+        del self.jobs[job.id]
+        return Update(job.id, tokens, job.cached_tokens or 0, finish, error)
+
+    def _unassign(self, job: Job) -> None:
+        job.release_prefiller()
+        if job.member:
+            del job.member.jobs[job.attempt]
+            job.member.isolating, job.member = False, None
+
+    def _place(self) -> list[RouterAction]:
+        actions: list[RouterAction] = []
+        if not self._unplaced or all(member.isolating for member in self.members.values()):
+            return actions
+        emptying: set[Member] = set()
+        for job in sorted(self._unplaced.values(), key=lambda job: (not job.suspect, job.arrival)):
+            free = [m for m in decoders(self.members.values(), job) if not m.isolating and m not in emptying]
+            if not free:
+                continue
+            if job.suspect and free[0].jobs:
+                # One worker at a time is kept clear of new work, until the suspects have had it to themselves.
+                emptying = emptying or {free[0]}
+                continue
+            actions.append(self._assign(job, free[0]))
+        return actions
+
+    def _assign(self, job: Job, member: Member) -> Tell:
+        del self._unplaced[job.id]
+        job.attempts += 1
+        job.member, job.admitted, member.isolating = member, False, job.suspect
+        member.jobs[job.attempt] = job
+        senders = prefillers(self.members.values(), member, job)
+        if senders:
+            job.prefiller, job.prefill_load = senders[0], len(job.tokens)
+            job.prefiller.prefill_load += job.prefill_load
+        return Tell(member.id, Submit(job.attempt, job.remainder(), [sender.hello.peer for sender in senders]))

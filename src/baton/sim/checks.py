@@ -1,0 +1,51 @@
+"""Runs a scenario to its end and checks the promises. Pools are audited by each node, after every event."""
+
+from collections.abc import Callable
+from random import Random
+
+from baton.sim.cluster import Cluster
+from baton.sim.model import lone_run
+from baton.sim.scenario import Arrival, Scenario, random_scenario
+
+# Far beyond what any scenario needs, so that reaching it is a hang.
+_TIME_LIMIT_S = 3000.0
+_CANCEL_LIMIT_S = 1.0
+
+
+def run_seed(seed: int, log: Callable[[str], object] | None = None) -> Cluster:
+    """Raises on a broken promise. The same seed always does the same."""
+    random = Random(seed)
+    return run_scenario(random_scenario(random), random, log)
+
+
+def run_scenario(scenario: Scenario, random: Random, log: Callable[[str], object] | None = None) -> Cluster:
+    cluster = Cluster(scenario, random, log)
+    assert cluster.clock.run(until=_TIME_LIMIT_S), f"still busy with {list(cluster.router.jobs)}"
+    for index, arrival in enumerate(scenario.arrivals):
+        _check_request(cluster, f"r{index}", arrival)
+    assert len(cluster.router.members) == len(scenario.workers), "a worker never came back"
+    for member in cluster.router.members.values():
+        assert not member.jobs and not member.prefill_load and not member.isolating, f"{member.id} seems busy"
+        status = cluster.nodes[member.hello.peer.name].worker.status()
+        assert status == member.status, f"the router's view of {member.id} is stale"
+        assert not status.running and not status.waiting, f"{member.id} is not idle: {status}"
+        assert not any(pool.used for pool in status.pools.values()), f"{member.id} leaked: {status.pools}"
+        assert not (scenario.calm and status.counters.leases_expired), f"a lease ran out on {member.id}"
+    return cluster
+
+
+def _check_request(cluster: Cluster, request_id: str, arrival: Arrival) -> None:
+    assert request_id in cluster.endings, f"{request_id} never ended"
+    scenario = cluster.scenario
+    ended_at_s, ending = cluster.endings[request_id]
+    received, right = cluster.received[request_id], lone_run(scenario.spec, arrival.request)
+    assert received == right[: len(received)], f"{request_id} got a wrong token"
+    if ending.finish == "error":
+        assert arrival.poisonous or request_id in cluster.framed, f"{request_id} failed: {ending.error}"
+    elif ending.finish == "cancelled":
+        assert arrival.cancel_after_s is not None, f"{request_id} was cancelled unasked"
+        immediate = scenario.calm and not any(config.deferred_cancel for _, config in scenario.workers.values())
+        waited_s = ended_at_s - arrival.at_s - arrival.cancel_after_s
+        assert not immediate or waited_s <= _CANCEL_LIMIT_S, f"{request_id} outlived its cancel by {waited_s:.2f} s"
+    else:
+        assert len(received) == len(right), f"{request_id} ended early"

@@ -1,0 +1,127 @@
+"""What a seed decides in advance: the cluster, the traffic and the faults."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import Literal, NamedTuple, get_args
+
+from baton.core.request import Request, Sampling
+from baton.core.state import Kind, StateSpec
+from baton.handoff.control import Role
+from baton.sim.model import VOCAB_SIZE, lone_run
+from baton.worker.config import WorkerConfig
+
+# Tokens outside the vocabulary, which kill the worker that computes them or make its step raise.
+KILLS_WORKER, FAILS_STEP = VOCAB_SIZE, VOCAB_SIZE + 1
+MAX_LENGTH = 72
+_KINDS: list[list[Kind]] = [
+    ["full"],
+    ["window"],
+    ["state"],
+    ["full", "window"],
+    ["full", "state"],
+    ["full", "window", "state"],
+]
+
+FaultKind = Literal["crash", "leave", "freeze", "cut_from_router", "cut_from_peers", "break_link", "change_role"]
+
+
+class Fault(NamedTuple):
+    at_s: float
+    kind: FaultKind
+    worker: str
+    duration_s: float
+
+
+class Arrival(NamedTuple):
+    at_s: float
+    request: Request
+    cancel_after_s: float | None = None
+
+    @property
+    def poisonous(self) -> bool:
+        return max(self.request.tokens) >= VOCAB_SIZE
+
+
+@dataclass
+class Scenario:
+    spec: StateSpec
+    workers: dict[str, tuple[Role, WorkerConfig]]
+    arrivals: list[Arrival]
+    faults: list[Fault] = field(default_factory=list)
+    step_s: float = 0.01
+    latency_s: float = 0.001
+    # The chances that a message between workers is lost, or repeated, and that a copy cannot be stopped.
+    loss: float = 0.0
+    repeats: float = 0.0
+    unstoppable_copies: float = 0.0
+
+    @property
+    def calm(self) -> bool:
+        """Nothing goes wrong but that clients hang up."""
+        return not (self.faults or self.loss or self.unstoppable_copies or any(a.poisonous for a in self.arrivals))
+
+
+def random_scenario(random: Random) -> Scenario:
+    kinds = random.choice(_KINDS)
+    window_tokens = random.choice([1, 2, 5, 8, 9, 16]) if "window" in kinds else 0
+    spec = StateSpec(random.choice([1, 2, 4, 4, 8]), dict.fromkeys(kinds, 1), window_tokens)
+    others: list[Role] = ["prefill", "prefill", "decode"]
+    roles: list[Role] = [random.choice(["decode", "both"]), *random.choices(others, k=3)]
+    workers = {f"w{i}": (role, _worker(random, spec)) for i, role in enumerate(roles[: random.choice([1, 2, 2, 3, 4])])}
+    limit = min(config.max_length for role, config in workers.values() if role != "prefill")
+    span_s = random.choice([0.05, 1.0, 8.0])
+    scenario = Scenario(spec, workers, _traffic(random, spec, limit, span_s))
+    scenario.step_s, scenario.latency_s = random.choice([0.004, 0.03, 0.15]), random.choice([0.001, 0.01, 0.05])
+    scenario.repeats = random.choice([0, 0.2])
+    if random.random() < 0.65:
+        scenario.loss, scenario.unstoppable_copies = random.choice([0, 0.02, 0.25]), random.choice([0, 0.5])
+        for _ in range(random.randint(0, 6)):
+            kind, worker = random.choice(get_args(FaultKind)), random.choice(list(workers))
+            scenario.faults.append(Fault(random.uniform(0, span_s + 3), kind, worker, random.choice([0.3, 3, 12])))
+        if random.random() < 0.15:
+            tokens = random.choice(scenario.arrivals).request.tokens
+            tokens[random.randrange(len(tokens))] = random.choice([KILLS_WORKER, FAILS_STEP])
+    return scenario
+
+
+def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
+    sizes: dict[Kind, int] = {
+        "full": spec.pages_for(random.choice([12, 40, 80, 400])),
+        "window": spec.window_span_pages + random.choice([0, 1, 6, 100]),
+        "state": random.choice([1, 2, 3, 16]),
+    }
+    if random.random() < 0.1:
+        sizes["window"] = spec.pages_for(8)
+    sizes = {kind: sizes[kind] for kind in spec.unit_bytes}
+    return WorkerConfig(
+        spec,
+        {"weights": "hashes"},
+        sizes,
+        max_length=spec.capacity_tokens(sizes, MAX_LENGTH),
+        max_sequences=random.choice([1, 2, 4, 16]),
+        step_tokens=random.choice([1, 3, 8, 64]),
+        max_local_prefill=random.choice([0, 0, 6]),
+        lease_s=random.choice([2.0, 10.0]),
+        prefix_caching=random.random() < 0.85,
+        deferred_cancel=random.random() < 0.1,
+    )
+
+
+def _traffic(random: Random, spec: StateSpec, limit: int, span_s: float) -> list[Arrival]:
+    arrivals = []
+    texts: list[list[int]] = [[]]
+    cancel_chance = random.choice([0, 0.3, 0.8])
+    for at_s in sorted(random.uniform(0, span_s) for _ in range(random.randint(1, 14))):
+        # Prompts repeat, branch from and continue earlier prompts and their answers.
+        earlier = random.choice(texts)
+        prefix = earlier[: random.choice([len(earlier), random.randint(0, len(earlier))])]
+        fresh = random.choices(range(VOCAB_SIZE), k=random.choice([0, 1, 5, 30]) or int(not prefix))
+        prompt = (prefix + fresh)[: limit - 1]
+        scored = len(prompt) > 1 and random.random() < 0.1
+        max_length = min(limit, len(prompt) + random.choice([0 if scored else 1, 2, 8, 24]))
+        stops = frozenset([0] if random.random() < 0.3 else [])
+        request = Request(prompt, 1 if scored else len(prompt), max_length, Sampling(seed=random.randrange(2)), stops)
+        texts.append(prompt[: request.report_from] + [token.id for token in lone_run(spec, request)])
+        cancel_after_s = random.uniform(0, random.choice([0.05, 0.5, 3])) if random.random() < cancel_chance else None
+        arrivals.append(Arrival(at_s, request, cancel_after_s))
+    return arrivals

@@ -1,0 +1,47 @@
+"""What a worker asks of whatever drives it."""
+
+from typing import NamedTuple
+
+from baton.core.state import Unit
+from baton.core.step import StepPlan
+from baton.handoff.control import Report
+from baton.handoff.messages import Peer, Send
+
+
+class RunStep(NamedTuple):
+    """Answer with `step_done` or `step_failed`."""
+
+    plan: StepPlan
+
+
+class InterruptStep(NamedTuple):
+    """Nobody wants the running step's result. It must still be answered."""
+
+
+class StartCopy(NamedTuple):
+    """Answer with `copy_done`, but only once the copy can write no more."""
+
+    transfer: str
+    sender: Peer
+    units: list[Unit]
+    # The local id of each unit.
+    destinations: list[int]
+
+
+class StopCopy(NamedTuple):
+    """Stop the transfer's copy if that is possible. It must still be answered."""
+
+    transfer: str
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class Exit(NamedTuple):
+    """The worker cannot get on, and must be replaced."""
+
+    reason: str
+
+
+Action = Report | Send | RunStep | InterruptStep | StartCopy | StopCopy | Warn | Exit

@@ -1,0 +1,23 @@
+"""What a worker's logic needs to know."""
+
+from msgspec import Struct
+
+from baton.core.state import Kind, StateSpec
+from baton.handoff.messages import Fingerprint
+from baton.handoff.receiver import Patience
+
+
+class WorkerConfig(Struct, frozen=True):
+    spec: StateSpec
+    fingerprint: Fingerprint
+    pool_sizes: dict[Kind, int]
+    # The longest sequence that the model and these pools allow.
+    max_length: int
+    max_sequences: int
+    step_tokens: int
+    max_local_prefill: int
+    lease_s: float
+    prefix_caching: bool = True
+    deferred_cancel: bool = False
+    patience: Patience = Patience()
+    watchdog_s: float = 30.0

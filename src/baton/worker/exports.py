@@ -1,0 +1,70 @@
+"""Joins the sender to the scheduler. An export is a sequence that stops at its snapshot, under its transfer's name."""
+
+from collections.abc import Iterable
+
+from baton.core.request import Request
+from baton.core.state import Unit
+from baton.handoff.messages import Peer, Prefill, Send, ToSender, mismatch
+from baton.handoff.sender import Compute, Free, Sender, SenderEffect
+from baton.scheduler.scheduler import Scheduler
+from baton.scheduler.sequence import Sequence
+from baton.worker.actions import Action
+from baton.worker.config import WorkerConfig
+
+
+class Exports:
+    def __init__(self, config: WorkerConfig, scheduler: Scheduler, actions: list[Action]) -> None:
+        self.sender = Sender(config.lease_s)
+        self._config = config
+        self._scheduler = scheduler
+        self._actions = actions
+
+    def receive(self, receiver: Peer, message: ToSender, now: float) -> None:
+        self._carry_out(self.sender.receive(receiver, message, now))
+
+    def advanced(self, sequence: Sequence) -> None:
+        self._carry_out(self.sender.advance(sequence.id, sequence.computed, sequence.cached_tokens or 0))
+
+    def fail(self, sequence: Sequence, reason: str) -> None:
+        self._carry_out(self.sender.fail(sequence.id, reason))
+
+    def peer_lost(self, name: str) -> None:
+        self._carry_out(self.sender.peer_lost(name))
+
+    def tick(self, now: float) -> None:
+        self._carry_out(self.sender.tick(now))
+
+    def locate(self, transfer: str, units: list[Unit]) -> list[int] | None:
+        """The local ids of these parts of an export, or None unless it still holds them all, finished."""
+        sequence = self._scheduler.sequences.get(transfer)
+        if transfer not in self.sender.exports or not sequence or not sequence.holding:
+            return None
+        spec = self._config.spec
+        for kind, index in units:
+            live = range(1) if kind == "state" else spec.live_pages(kind, sequence.goal)
+            if kind not in spec.unit_bytes or index not in live:
+                return None
+            if spec.ready_after((kind, index), sequence.goal) > sequence.computed:
+                return None
+        return [sequence.holding.locate(unit) for unit in units]
+
+    def _carry_out(self, effects: Iterable[SenderEffect]) -> None:
+        for effect in effects:
+            match effect:
+                case Send():
+                    self._actions.append(effect)
+                case Compute(prefill):
+                    self._compute(prefill)
+                case Free(transfer):
+                    if sequence := self._scheduler.sequences.get(transfer):
+                        self._scheduler.end(sequence)
+
+    def _compute(self, prefill: Prefill) -> None:
+        length = len(prefill.tokens)
+        problem = mismatch(self._config.fingerprint, prefill.fingerprint)
+        if not 2 <= length <= self._config.max_length:
+            problem = f"it hands off prompts of 2 to {self._config.max_length} tokens, not {length}"
+        if problem:
+            self._carry_out(self.sender.fail(prefill.transfer, problem))
+        else:
+            self._scheduler.add(prefill.transfer, Request(prefill.tokens, report_from=length, max_length=length))

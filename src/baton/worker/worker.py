@@ -1,0 +1,207 @@
+"""The events of one worker. The asyncio wiring and the simulator both drive this very object."""
+
+from baton.cache.cache import Cache
+from baton.core.request import FinishReason
+from baton.core.step import StepResult
+from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Submit, ToWorker, WorkerStatus
+from baton.handoff.messages import Peer, PeerMessage, ToSender
+from baton.scheduler.scheduler import Outcome, Scheduler
+from baton.scheduler.sequence import Sequence
+from baton.worker.actions import Action, Exit, InterruptStep, RunStep, Warn
+from baton.worker.config import WorkerConfig
+from baton.worker.exports import Exports
+from baton.worker.imports import Imports
+from baton.worker.watchdog import Verdict, Watchdog
+
+
+class Worker:
+    def __init__(self, name: str, config: WorkerConfig) -> None:
+        self.config = config
+        cache = Cache(config.spec, config.pool_sizes, config.prefix_caching)
+        self.scheduler = Scheduler(cache, config.max_sequences, config.step_tokens)
+        self._actions: list[Action] = []
+        self.imports = Imports(name, config, self.scheduler, self._actions)
+        self.exports = Exports(config, self.scheduler, self._actions)
+        self._watchdog = Watchdog(config.watchdog_s)
+        self._outputs: list[Output] = []
+        # An ending is told only once the state is free, so that `/status` reflects every reply already sent.
+        self._outputs_after_step: list[Output] = []
+        self._deferred_cancels: set[Sequence] = set()
+        self._cancellations = 0
+        self._step_ids: list[str] = []
+        self._reported: WorkerStatus | None = None
+
+    @property
+    def needs_ticks(self) -> bool:
+        return bool(self.scheduler.sequences) or self.scheduler.stepping
+
+    def from_router(self, message: ToWorker, now: float) -> list[Action]:
+        if isinstance(message, Submit):
+            self._submit(message)
+        elif isinstance(message, Cancel):
+            self._cancel(message.attempt)
+        else:
+            self._reported = None
+        return self._settle(now)
+
+    def from_peer(self, peer: Peer, message: PeerMessage, now: float) -> list[Action]:
+        if isinstance(message, ToSender):
+            self.exports.receive(peer, message, now)
+        else:
+            self.imports.receive(message, now)
+        return self._settle(now)
+
+    def peer_lost(self, name: str, now: float) -> list[Action]:
+        self.exports.peer_lost(name)
+        self.imports.peer_lost(name)
+        return self._settle(now)
+
+    def copy_done(self, transfer: str, error: str | None, now: float) -> list[Action]:
+        self.imports.copy_done(transfer, error, now)
+        return self._settle(now)
+
+    def step_done(self, result: StepResult, now: float) -> list[Action]:
+        return self._close_step(result, False, now)
+
+    def step_failed(self, error: str, now: float) -> list[Action]:
+        """The step may have left any of its state half written, so all its requests go back to the router."""
+        self._actions.append(Warn(f"a step failed: {error}"))
+        return self._close_step(StepResult(errors=dict.fromkeys(self._step_ids, error)), True, now)
+
+    def tick(self, step_progress: int, now: float) -> list[Action]:
+        """Call several times a second while `needs_ticks`. `step_progress` rises while a step is getting on."""
+        self.exports.tick(now)
+        self.imports.tick(now)
+        self._watch(step_progress, now)
+        return self._settle(now)
+
+    def status(self) -> WorkerStatus:
+        scheduler, imports, sender = self.scheduler, self.imports, self.exports.sender
+        pools = {
+            kind: PoolStatus(pool.total, pool.used, pool.cached, pool.peak)
+            for kind, pool in scheduler.cache.pools.items()
+        }
+        counters = Counters(
+            prefill_tokens=scheduler.prefill_tokens,
+            generated_tokens=scheduler.generated_tokens,
+            handoffs_in=imports.arrived,
+            handoffs_out=sender.confirmed,
+            handoff_bytes=imports.copied_bytes,
+            handoffs_failed=imports.failed,
+            leases_expired=sender.expired,
+            preemptions=scheduler.preemptions,
+            cancellations=self._cancellations,
+        )
+        running = len(scheduler.sequences) - scheduler.waiting_count
+        return WorkerStatus(self._watchdog.stuck, running, scheduler.waiting_count, pools, counters)
+
+    def audit(self) -> None:
+        """Raises AssertionError unless every held page and slot has a live owner and every pool adds up."""
+        self.scheduler.cache.audit([*self.scheduler.holdings(), *self.imports.pins.values()])
+
+    def _submit(self, submit: Submit) -> None:
+        request = submit.request
+        if request.max_length > self.config.max_length:
+            error = f"{request.max_length} tokens exceed this worker's limit of {self.config.max_length}"
+            self._outputs.append(Output(submit.attempt, finish="error", error=error))
+            return
+        sequence = self.scheduler.add(submit.attempt, request)
+        # Logits are not part of a snapshot, so a prompt is scored where it is computed.
+        if request.report_from >= len(request.tokens):
+            self.imports.offer(sequence, submit.prefill_peers)
+
+    def _cancel(self, attempt: str) -> None:
+        if (sequence := self.scheduler.sequences.get(attempt)) is None:
+            return
+        self._cancellations += 1
+        if self.config.deferred_cancel and self.imports.is_offered(sequence):
+            self._deferred_cancels.add(sequence)
+        else:
+            self._end(sequence, "cancelled")
+
+    def _end(self, sequence: Sequence, finish: FinishReason, error: str = "") -> None:
+        self._forget(sequence)
+        outputs = self._outputs if self.scheduler.end(sequence) else self._outputs_after_step
+        outputs.append(Output(sequence.id, finish=finish, error=error))
+
+    def _forget(self, sequence: Sequence) -> None:
+        self.imports.abandon(sequence)
+        self.imports.offer(sequence, [])
+        self._deferred_cancels.discard(sequence)
+
+    def _close_step(self, result: StepResult, shared_fault: bool, now: float) -> list[Action]:
+        outcomes = self.scheduler.apply(result)
+        self._watchdog.step_finished(any(outcome.finish != "error" for outcome in outcomes))
+        self._outputs += self._outputs_after_step
+        self._outputs_after_step.clear()
+        for outcome in outcomes:
+            self._take(outcome, result.errors.get(outcome.sequence.id, ""), shared_fault)
+        return self._settle(now)
+
+    def _take(self, outcome: Outcome, error: str, shared_fault: bool) -> None:
+        sequence, tokens, finish = outcome
+        if sequence.yields_snapshot:
+            if finish:
+                self.exports.fail(sequence, error)
+            else:
+                self.exports.advanced(sequence)
+        elif tokens and not finish and sequence in self._deferred_cancels:
+            self._end(sequence, "cancelled")
+        elif tokens or finish:
+            # From its first token on, it is recomputed here if it is preempted.
+            self._forget(sequence)
+            self._outputs.append(Output(sequence.id, tokens, sequence.cached_tokens or 0, finish, error, shared_fault))
+
+    def _watch(self, step_progress: int, now: float) -> None:
+        scheduler = self.scheduler
+        blocker = None if scheduler.stepping else scheduler.blocker()
+        in_transfer = self.imports.receiver.imports or any(
+            export.ready_tokens == export.length for export in self.exports.sender.exports.values()
+        )
+        blocked = blocker is not None and not in_transfer
+        verdict = self._watchdog.check(now, stepping=scheduler.stepping, step_progress=step_progress, blocked=blocked)
+        if verdict is Verdict.FINE:
+            return
+        stall = f"no progress in {self._watchdog.limit_s:g} s"
+        if verdict is Verdict.REPLACE_WORKER or blocker is None:
+            self._actions.append(Exit(f"its step made {stall}" if scheduler.stepping else f"{stall}, again and again"))
+            return
+        pools = ", ".join(f"{kind} {pool.used}/{pool.total}" for kind, pool in scheduler.cache.pools.items())
+        reason = f"it blocked the worker, which made {stall} ({len(blocker.tokens)} tokens; pools held: {pools})"
+        self._actions.append(Warn(f"request {blocker.id} is cancelled: {reason}"))
+        if blocker.yields_snapshot:
+            self.exports.fail(blocker, reason)
+        else:
+            self._end(blocker, "error", reason)
+
+    def _schedule(self, now: float) -> None:
+        schedule = self.scheduler.schedule()
+        for sequence in schedule.evicted:
+            if sequence.yields_snapshot:
+                self.exports.fail(sequence, "it was preempted")
+            else:
+                self.imports.abandon(sequence)
+        for sequence in schedule.admitted:
+            if sequence.yields_snapshot:
+                self.exports.advanced(sequence)
+            else:
+                self._outputs.append(Output(sequence.id))
+        for sequence, missing in schedule.reserved:
+            self.imports.begin(sequence, missing, now)
+        if schedule.plan:
+            self._step_ids = [span.sequence_id for span in schedule.plan]
+            self._actions.append(RunStep(schedule.plan))
+
+    def _settle(self, now: float) -> list[Action]:
+        if not self.scheduler.stepping:
+            self._schedule(now)
+        elif not self.scheduler.step_is_wanted:
+            self._actions.append(InterruptStep())
+        actions = self._actions[:]
+        self._actions.clear()
+        if (status := self.status()) != self._reported or self._outputs:
+            # First, so that the router hears of an export's end before any token that follows from it, and of an
+            # admission before the step that may kill the worker.
+            actions.insert(0, Report(self._outputs, status))
+            self._outputs, self._reported = [], status
+        return actions
