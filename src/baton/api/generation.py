@@ -1,0 +1,71 @@
+"""Runs the choices of one call on an engine."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Protocol
+
+from baton.core.errors import GenerationError
+from baton.core.request import Request, Update
+from baton.text.reply import Delta, Reply
+
+
+class Engine(Protocol):
+    def submit(self, requests: Sequence[Request], on_update: Callable[[Update], object]) -> list[str]:
+        """Takes all of them and returns their ids, or raises. `on_update` may be called before this returns."""
+
+    def cancel(self, request_id: str) -> None: ...
+
+    def healthy(self) -> bool: ...
+
+    def status(self) -> dict[str, Any]: ...
+
+
+class Generation:
+    """Starts at once. As a context manager, it cancels on exit whatever is unfinished."""
+
+    def __init__(self, engine: Engine, replies: Sequence[Reply]) -> None:
+        self.replies = replies
+        self._engine = engine
+        self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        indexes = [index for index, reply in enumerate(replies) if reply.needs_engine]
+        ids = engine.submit([replies[index].request for index in indexes], self._updates.put_nowait)
+        self._unfinished = dict(zip(ids, indexes, strict=True))
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for request_id in self._unfinished:
+            self._engine.cancel(request_id)
+
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        """Yields each choice's index with more of its reply. Raises GenerationError if one fails."""
+        for index, reply in enumerate(self.replies):
+            if not reply.needs_engine:
+                yield index, reply.take([], ended=True)
+        while self._unfinished:
+            update = await self._updates.get()
+            index = self._unfinished[update.request]
+            reply = self.replies[index]
+            reply.cached_tokens = update.cached_tokens
+            delta = reply.take(update.tokens, ended=update.finish is not None)
+            if update.finish:
+                del self._unfinished[update.request]
+                if update.finish in ("error", "cancelled") and not reply.met_stop_string:
+                    raise GenerationError(update.error or "the request was cancelled")
+            elif reply.met_stop_string:
+                self._engine.cancel(update.request)
+            if delta.text or delta.tokens or delta.finish:
+                yield index, delta
+
+    async def collect(self) -> list[Delta]:
+        """Each choice's whole reply."""
+        wholes = [Delta() for _ in self.replies]
+        texts: list[list[str]] = [[] for _ in self.replies]
+        async for index, delta in self.deltas():
+            texts[index].append(delta.text)
+            wholes[index].tokens += delta.tokens
+            wholes[index].finish = delta.finish
+        for whole, pieces in zip(wholes, texts, strict=True):
+            whole.text = "".join(pieces)
+        return wholes

@@ -1,0 +1,48 @@
+"""Parses the command line, and turns a failure into one line and an exit status."""
+
+import logging
+import sys
+
+from baton.cli import serve
+from baton.core.errors import BatonError
+from baton.serve.options import Parser
+
+_FLAGS_THAT_TAKE_FLAGS = ("--prefill-args", "--decode-args")
+
+
+def main() -> int:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("baton: %(message)s"))
+    logging.getLogger("baton").addHandler(handler)
+    logging.getLogger("baton").setLevel(logging.INFO)
+    parser = Parser(prog="baton", description="Serves language models, with prefill and decode on separate workers.")
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    serve.configure(commands.add_parser("serve", help=serve.__doc__, description=serve.__doc__))
+    try:
+        arguments = vars(parser.parse_args(_join_flag_values(sys.argv[1:])))
+        if arguments.pop("version"):
+            from importlib.metadata import version
+
+            print(f"baton {version('baton-serve')}")
+        elif "run" in arguments:
+            arguments.pop("run")(**arguments)
+        else:
+            parser.print_help()
+    except BatonError as error:
+        print(f"baton: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _join_flag_values(words: list[str]) -> list[str]:
+    """argparse would take the value in `--decode-args --no-enable-prefix-caching` for a flag of its own."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1] in _FLAGS_THAT_TAKE_FLAGS:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

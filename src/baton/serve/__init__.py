@@ -1,0 +1,1 @@
+"""Processes and event loops: the wiring around the logic."""

@@ -1,0 +1,129 @@
+"""Everything that is loaded and decided once, before any worker runs."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from baton.backends.cpu.memory import SharedMemory
+from baton.backends.cpu.weights import instruction_sets, pack_weights, packed_bytes
+from baton.core.errors import InvalidRequestError, StartupError
+from baton.core.params import SamplingParams
+from baton.core.state import Kind, StateSpec
+from baton.handoff.messages import Fingerprint
+from baton.models.loader import Model, load_model
+from baton.serve import host
+from baton.serve.options import Options
+from baton.serve.setup import WorkerSetup
+from baton.serve.sizing import context_tokens, describe_bytes, share_cores, size_pools
+from baton.text.prompts import Prompter
+from baton.text.tokenizer import Tokenizer
+from baton.worker.config import WorkerConfig
+
+
+@dataclass(frozen=True)
+class Deployment:
+    prompter: Prompter
+    weights: SharedMemory
+    workers: list[WorkerSetup]
+
+    def describe(self) -> list[str]:
+        first, prompter = self.workers[0], self.prompter
+        size, dtype = describe_bytes(len(self.weights.bytes)), first.config.fingerprint["dtype"]
+        lines = [f"weights: {size} of {dtype}, one copy for all workers; {first.instruction_set} kernels"]
+        for worker in self.workers:
+            spec, pools = worker.config.spec, []
+            for kind, count in sorted(worker.config.pool_sizes.items()):
+                held = f"{count:,} slots" if kind == "state" else f"{count * spec.page_tokens:,} tokens"
+                pools.append(f"{kind} pool of {held} (up to {describe_bytes(count * spec.unit_bytes[kind])})")
+            lines.append(f"{worker.id}: {worker.threads} thread{'s' * (worker.threads > 1)}, {', '.join(pools)}")
+        limited = prompter.cache_tokens < prompter.context_tokens
+        note = f", because the cache cannot hold the context of {prompter.context_tokens:,}" if limited else ""
+        return [*lines, f"longest sequence: {prompter.cache_tokens:,} tokens{note}"]
+
+
+def prepare(model_name: str, options: Options) -> Deployment:
+    """The checks that are quick come before the packing, which for a large model is not."""
+    ids, roles, own_options = zip(*options.workers(), strict=True)
+    chat_template = _read_chat_template(options.chat_template)
+    model = load_model(model_name, options.weight_type)
+    contexts = [context_tokens(own, model.max_length) for own in own_options]
+    tokenizer = Tokenizer(model.folder, chat_template)
+    try:
+        SamplingParams(**model.sampling_defaults)
+    except InvalidRequestError as error:
+        raise StartupError(f"{model.folder / 'generation_config.json'}: {error}") from error
+
+    graph, instruction_set = model.graph, instruction_sets()[0]
+    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    demands = list(zip(own_options, contexts, strict=True))
+    pools = size_pools(spec, demands, packed_bytes(graph, instruction_set), host.available_memory_bytes())
+    shares = share_cores([own.threads for own in own_options], host.physical_cores(), host.cpu_quota())
+    weights, digest = pack_weights(graph, model.weights, instruction_set, sum(share.threads for share in shares))
+
+    fingerprint, secret = _fingerprint(model, digest, spec), secrets.token_bytes(32)
+    workers = [
+        WorkerSetup(
+            id=ids[index],
+            role=roles[index],
+            config=_worker_config(own, spec, fingerprint, pools[index], contexts[index]),
+            graph=graph,
+            instruction_set=instruction_set,
+            threads=shares[index].threads,
+            cpus=shares[index].cpus,
+            vocab_size=tokenizer.vocab_size,
+            transport=own.transport,
+            secret=secret,
+        )
+        for index, own in enumerate(own_options)
+    ]
+    # A prompt that only a prefill worker cannot hold still runs: its decode worker computes it.
+    decoding = [index for index, role in enumerate(roles) if role != "prefill"]
+    prompter = Prompter(
+        tokenizer,
+        graph.logits.width,
+        model.eos_token_ids | frozenset([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]),
+        model.sampling_defaults,
+        context_tokens=min(contexts[index] for index in decoding),
+        cache_tokens=min(workers[index].config.max_length for index in decoding),
+    )
+    return Deployment(prompter, weights, workers)
+
+
+def _worker_config(
+    options: Options, spec: StateSpec, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int
+) -> WorkerConfig:
+    max_length = spec.capacity_tokens(pool_sizes, context)
+    return WorkerConfig(
+        spec,
+        fingerprint,
+        pool_sizes,
+        max_length,
+        max_sequences=options.max_num_seqs,
+        # No step can be longer than this, so no more rows of activations are needed.
+        step_tokens=min(options.max_num_batched_tokens, options.max_num_seqs * max_length),
+        max_local_prefill=options.max_local_prefill,
+        lease_s=float(options.lease_seconds),
+        prefix_caching=options.enable_prefix_caching,
+        deferred_cancel=options.cancel == "deferred",
+    )
+
+
+def _fingerprint(model: Model, weights_digest: str, spec: StateSpec) -> Fingerprint:
+    return {
+        "config": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([model.graph.body, model.graph.head])),
+        "dtype": "+".join(sorted({weight.dtype for weight in model.graph.weights if weight.use != "plain"})),
+        "layout": f"{spec.page_tokens} tokens a page",
+        "weights": weights_digest,
+    }
+
+
+def _read_chat_template(given: str | None) -> str | None:
+    if given is None or "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template is neither a template nor a UTF-8 file: {error}") from error

@@ -1,0 +1,139 @@
+"""The engine's options. Each field is both a flag of `baton serve` and a keyword of `baton.LLM`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shlex
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from baton.backends.weight import DType
+from baton.core.errors import StartupError
+from baton.handoff.control import Role
+from baton.transport.peers import Transport
+
+_DTYPES: dict[str, DType | None] = {
+    "auto": None,
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+
+
+def _option(default: Any, kind: Any, text: str, *, least: float = 1, most: float = 2**31, shared: str = "") -> Any:
+    """`kind` is a type or a tuple of choices. `shared` says why the option cannot be set for one role alone."""
+    return dataclasses.field(
+        default=default, metadata={"kind": kind, "help": text, "least": least, "most": most, "shared": shared}
+    )
+
+
+_PAIRING = "workers that differ in it refuse to pair"
+_SERVER = "it applies to the whole server"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    prefill: int = _option(0, int, "prefill workers", least=0, most=256, shared=_SERVER)
+    decode: int = _option(
+        0, int, "decode workers; with none of either, one does both", least=0, most=256, shared=_SERVER
+    )
+    prefill_args: str = _option("", str, "flags for the prefill workers alone", shared=_SERVER)
+    decode_args: str = _option("", str, "flags for the decode workers alone", shared=_SERVER)
+    dtype: str = _option("auto", tuple(_DTYPES), "the type of the weights; auto keeps the stored one", shared=_PAIRING)
+    chat_template: str | None = _option(None, str, "a Jinja chat template, or a file with one", shared=_SERVER)
+    threads: int | None = _option(None, int, "threads per worker (default: its share of the cores)", most=1024)
+    max_model_len: int | None = _option(None, int, "tokens of prompt plus output (default: the model's own)", least=2)
+    max_num_seqs: int = _option(64, int, "sequences that a worker runs at once")
+    max_num_batched_tokens: int = _option(128, int, "tokens that a worker computes in one step")
+    max_waiting: int = _option(4096, int, "requests that may queue before a 429", least=0, shared=_SERVER)
+    block_size: int = _option(16, int, "tokens in a page of the cache", most=4096, shared=_PAIRING)
+    kv_cache_tokens: int | None = _option(None, int, "tokens in each paged pool (default: fitted to memory)", least=2)
+    state_slots: int | None = _option(None, int, "slots of recurrent state (default: fitted to memory)")
+    enable_prefix_caching: bool = _option(True, bool, "reuse the state of earlier prompts")
+    max_local_prefill: int = _option(32, int, "uncached tokens that a decode worker prefills by itself", least=0)
+    transport: Transport = _option("auto", ("auto", "shm", "tcp"), "how a decode worker pulls state")
+    lease_seconds: float = _option(10.0, float, "how long an export outlives its receiver's last word", least=0.5)
+    cancel: str = _option("fast", ("fast", "deferred"), "deferred lets a cancelled handoff finish first, for diagnosis")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                _check(field, value)
+        if self.prefill and not self.decode:
+            raise StartupError("--prefill needs at least one decode worker: add --decode 1")
+
+    @property
+    def weight_type(self) -> DType | None:
+        return _DTYPES[self.dtype]
+
+    def workers(self) -> list[tuple[str, Role, Options]]:
+        """Each worker's id, role and own options."""
+        roles: list[tuple[Role, int, str]] = [
+            ("prefill", self.prefill, self.prefill_args),
+            ("decode", self.decode, self.decode_args),
+            ("both", int(not self.decode), ""),
+        ]
+        workers = []
+        for role, count, flags in roles:
+            if flags and not count:
+                raise StartupError(f"--{role}-args has no worker to apply to: add --{role} 1")
+            options = self._with_flags(flags, f"--{role}-args")
+            workers += [(f"{role}-{index}", role, options) for index in range(count)]
+        return workers
+
+    def _with_flags(self, flags: str, source: str) -> Options:
+        parser = Parser(add_help=False)
+        add_options(parser)
+        try:
+            changes = vars(parser.parse_args(shlex.split(flags)))
+            for field in dataclasses.fields(self):
+                if field.metadata["shared"] and changes.get(field.name, own := getattr(self, field.name)) != own:
+                    raise StartupError(f"{_flag(field)} cannot differ by role: {field.metadata['shared']}")
+            return dataclasses.replace(self, **changes)
+        except (StartupError, ValueError) as error:
+            raise StartupError(f"{source}: {error}") from error
+
+
+class Parser(argparse.ArgumentParser):
+    """Fails with one line. Flags cannot be shortened, or each new flag could break a script."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """A flag that is not given is left out of the result."""
+    for field in dataclasses.fields(Options):
+        kind, text = field.metadata["kind"], field.metadata["help"]
+        settings: dict[str, Any]
+        if kind is bool:
+            settings = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(kind, tuple):
+            settings = {"choices": kind}
+        else:
+            settings = {"type": kind, "metavar": {int: "N", float: "S", str: "TEXT"}[kind]}
+        text += "" if field.default in (None, "") else f" (default: {field.default})"
+        parser.add_argument(_flag(field), default=argparse.SUPPRESS, help=text, **settings)
+
+
+def _flag(field: dataclasses.Field[Any]) -> str:
+    return "--" + field.name.replace("_", "-")
+
+
+def _check(field: dataclasses.Field[Any], value: Any) -> None:
+    kind, least, most = field.metadata["kind"], field.metadata["least"], field.metadata["most"]
+    if isinstance(kind, tuple):
+        if value not in kind:
+            raise StartupError(f"{_flag(field)} must be one of {', '.join(kind)}, not {value!r}")
+    elif type(value) is not kind and not (kind is float and type(value) is int):
+        raise StartupError(f"{_flag(field)} must be of type {kind.__name__}, not {value!r}")
+    elif kind in (int, float) and not least <= value <= most:
+        bound = f"at most {most}" if value > most else f"at least {least}"
+        raise StartupError(f"{_flag(field)} must be {bound}, not {value}")

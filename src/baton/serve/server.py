@@ -1,0 +1,100 @@
+"""The HTTP server around an engine, from the open port to the last reply."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+
+import uvicorn
+
+from baton.api.app import create_app
+from baton.core.errors import StartupError
+from baton.serve.engine import LocalEngine
+
+# The kernel drops a client that has taken no data for this long, which cancels its request like any hang-up.
+STALLED_CLIENT_S = 30
+_SEND_BUFFER_BYTES = 256 << 10
+_BACKLOG = 4096
+_logger = logging.getLogger("baton")
+
+
+def claim_port(host: str, port: int) -> socket.socket:
+    """Binds now, so that a taken port is reported before the model loads. Connections are refused until it has."""
+    with _port_errors(host, port):
+        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
+            0
+        ]
+        sock = socket.socket(family)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
+    # Accepted connections inherit these.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_S * 1000)
+    return sock
+
+
+@contextlib.contextmanager
+def _port_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from error
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handling raises the signal again at the end, so a clean stop would look like a crash."""
+        yield
+
+
+async def serve_http(engine: LocalEngine, sock: socket.socket, names: Sequence[str], shutdown_timeout_s: float) -> None:
+    loop = asyncio.get_running_loop()
+    config = uvicorn.Config(
+        create_app(engine, engine.deployment.prompter, names),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        # Longer than clients keep an idle connection, so that the server never closes one that is being reused.
+        timeout_keep_alive=75,
+    )
+    server = _Server(config)
+
+    def stop_now() -> None:
+        engine.abort_requests()
+        # Time for the error events to go out. A client that reads nothing is not waited for.
+        loop.call_later(1, drop_connections)
+
+    def drop_connections() -> None:
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+
+    def on_signal() -> None:
+        if server.should_exit:
+            stop_now()
+            return
+        _logger.info("stopping: running requests have %g s to finish", shutdown_timeout_s)
+        server.should_exit, engine.accepting = True, False
+        loop.call_later(shutdown_timeout_s, stop_now)
+
+    async with engine:
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(signal_number, on_signal)
+        host, port = sock.getsockname()[:2]
+        with _port_errors(host, port):
+            sock.listen(_BACKLOG)
+        # The libraries' objects live for good. Without this, each full collection would stall all streams to scan them.
+        gc.freeze()
+        for line in engine.deployment.describe():
+            _logger.info(line)
+        _logger.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
+        await server.serve([sock])

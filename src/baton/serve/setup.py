@@ -1,0 +1,23 @@
+"""The first message to a worker process. The packed weights come with it, as a file descriptor."""
+
+from msgspec import Struct
+
+from baton.backends.graph import Graph
+from baton.handoff.control import Role
+from baton.transport.peers import Transport
+from baton.worker.config import WorkerConfig
+
+
+class WorkerSetup(Struct, frozen=True):
+    id: str
+    role: Role
+    config: WorkerConfig
+    graph: Graph
+    instruction_set: str
+    threads: int
+    # Empty if the worker is not pinned.
+    cpus: list[int]
+    # Ids from here on only pad the output head.
+    vocab_size: int
+    transport: Transport
+    secret: bytes

@@ -1,0 +1,92 @@
+"""Shares out the host's memory and cores among the workers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from baton.core.errors import StartupError
+from baton.core.state import Kind, StateSpec
+from baton.serve.options import Options
+
+DEFAULT_CONTEXT_TOKENS = 32_768
+# A worker's interpreter and activations.
+_WORKER_BYTES = 128 << 20
+# Of what the weights leave. The rest is for the other programs on the host.
+_CACHE_SHARE = 0.5
+# One to run in, and checkpoints at a branch point, the prompt's end and the sequence's end.
+_SLOTS_PER_SEQUENCE = 4
+
+
+class CoreShare(NamedTuple):
+    threads: int
+    # Empty if the worker is not pinned.
+    cpus: list[int]
+
+
+def describe_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def context_tokens(options: Options, model_limit: int | None) -> int:
+    if model_limit and (options.max_model_len or 0) > model_limit:
+        raise StartupError(f"--max-model-len {options.max_model_len} is more than the model's {model_limit} tokens")
+    return options.max_model_len or model_limit or DEFAULT_CONTEXT_TOKENS
+
+
+def size_pools(
+    spec: StateSpec, workers: Sequence[tuple[Options, int]], weight_bytes: int, available_bytes: int
+) -> list[dict[Kind, int]]:
+    """`workers` has each one's options and context length."""
+    spare_bytes = available_bytes - weight_bytes - len(workers) * _WORKER_BYTES
+    if spare_bytes <= 0:
+        need = describe_bytes(available_bytes - spare_bytes)
+        raise StartupError(f"the model needs {need} of memory, but only {describe_bytes(available_bytes)} is available")
+    asked = [_asked_sizes(spec, options) for options, _ in workers]
+    asked_bytes = sum(count * spec.unit_bytes[kind] for sizes in asked for kind, count in sizes.items())
+    if asked_bytes > spare_bytes:
+        raise StartupError(
+            f"the pools need {describe_bytes(asked_bytes)} of memory, but only {describe_bytes(spare_bytes)} is left "
+            "beside the weights: lower --kv-cache-tokens or --state-slots"
+        )
+    budget_bytes = int((spare_bytes - asked_bytes) * _CACHE_SHARE / len(workers))
+    return [_fit(spec, sizes, *worker, budget_bytes) for sizes, worker in zip(asked, workers, strict=True)]
+
+
+def share_cores(wanted_threads: Sequence[int | None], cores: Sequence[list[int]], quota: float) -> list[CoreShare]:
+    """Workers get cores of their own when there are enough, so that one's steps cannot stall another's."""
+    unset = sum(threads is None for threads in wanted_threads)
+    left = int(min(len(cores), quota)) - sum(threads or 0 for threads in wanted_threads)
+    counts = []
+    for threads in wanted_threads:
+        if threads is None:
+            threads = max(1, left // unset)
+            left, unset = left - threads, unset - 1
+        counts.append(threads)
+    if len(counts) == 1 or sum(counts) > len(cores):
+        return [CoreShare(threads, []) for threads in counts]
+    borders = [len(cores) * sum(counts[:index]) // sum(counts) for index in range(len(counts) + 1)]
+    return [
+        CoreShare(threads, [cpu for core in cores[borders[index] : borders[index + 1]] for cpu in core])
+        for index, threads in enumerate(counts)
+    ]
+
+
+def _asked_sizes(spec: StateSpec, options: Options) -> dict[Kind, int]:
+    pages = spec.pages_for(options.kv_cache_tokens or 0)
+    sizes = {kind: options.state_slots or 0 if kind == "state" else pages for kind in spec.unit_bytes}
+    return {kind: count for kind, count in sizes.items() if count}
+
+
+def _fit(spec: StateSpec, asked: dict[Kind, int], options: Options, context: int, budget_bytes: int) -> dict[Kind, int]:
+    """Equal shares of the budget, with what one kind cannot use passed on to the others."""
+    useful = {
+        kind: options.max_num_seqs * (_SLOTS_PER_SEQUENCE if kind == "state" else spec.pages_for(context))
+        for kind in spec.unit_bytes
+        if kind not in asked
+    }
+    sizes = dict(asked)
+    for index, kind in enumerate(sorted(useful, key=lambda kind: useful[kind] * spec.unit_bytes[kind])):
+        sizes[kind] = min(useful[kind], budget_bytes // (len(useful) - index) // spec.unit_bytes[kind])
+        budget_bytes -= sizes[kind] * spec.unit_bytes[kind]
+        if not sizes[kind]:
+            raise StartupError("the weights leave no memory for a cache: free some, or start fewer workers")
+    return sizes

@@ -1,0 +1,178 @@
+"""A worker process: carries out the actions of one `Worker` with real sockets, threads and time."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+from functools import partial
+from typing import Any, NoReturn, assert_never
+
+import uvloop
+
+from baton.backends.cpu.executor import CpuExecutor
+from baton.backends.cpu.memory import SharedMemory
+from baton.core.step import StepPlan
+from baton.handoff.control import Goodbye, Hello, Report, ToWorker
+from baton.handoff.messages import Send
+from baton.runner.runner import run_step
+from baton.serve.setup import WorkerSetup
+from baton.transport.frames import Link, frame, receive_fds, receive_frame
+from baton.transport.pages import PoolMemory
+from baton.transport.peers import Peers
+from baton.worker.actions import Action, Exit, InterruptStep, RunStep, StartCopy, StopCopy, Warn
+from baton.worker.worker import Worker
+
+_TICK_S = 0.1
+_PR_SET_PDEATHSIG = 1
+_logger = logging.getLogger("baton")
+
+
+class WorkerProcess:
+    """The logic runs on the event loop. Steps run on a thread of their own, so no message waits for one."""
+
+    def __init__(self, setup: WorkerSetup, weights: SharedMemory) -> None:
+        config, name = setup.config, f"{setup.id}#{os.getpid()}"
+        self._loop = asyncio.get_running_loop()
+        self._worker = Worker(name, config)
+        self._executor = CpuExecutor(
+            setup.graph,
+            weights,
+            instruction_set=setup.instruction_set,
+            threads=setup.threads,
+            max_rows=config.step_tokens,
+            page_tokens=config.spec.page_tokens,
+            pool_sizes=config.pool_sizes,
+            vocab_size=setup.vocab_size,
+        )
+        pools = {
+            kind: PoolMemory(memory.fd, memory.bytes.data, config.spec.unit_bytes[kind])
+            for kind, memory in self._executor.pool_memory.items()
+        }
+        self._peers = Peers(
+            name,
+            setup.secret,
+            setup.transport,
+            pools,
+            on_message=partial(self._handle, self._worker.from_peer),
+            on_lost=partial(self._handle, self._worker.peer_lost),
+            locate=self._worker.exports.locate,
+        )
+        self._router = Link(ToWorker, partial(self._handle, self._worker.from_router))
+        self._copies: dict[str, asyncio.Task[None]] = {}
+        self._plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
+        self._ticking = False
+
+    async def serve(self, sock: socket.socket) -> None:
+        """Returns when the router is gone."""
+        config = self._worker.config
+        threading.Thread(target=self._run_steps, name="steps", daemon=True).start()
+        self._loop.add_signal_handler(signal.SIGTERM, self._leave)
+        status = self._worker.status()
+        self._router.send(
+            Hello(self._peers.address, config.fingerprint, config.max_length, config.max_sequences, status)
+        )
+        await self._router.attach(sock)
+        await self._router.closed.wait()
+
+    def _leave(self) -> NoReturn:
+        # Nothing needs saving: the router has all that it takes to continue each request elsewhere.
+        self._router.send(Goodbye("it was told to stop"))
+        os._exit(0)
+
+    def _handle(self, event: Any, *arguments: object) -> None:
+        try:
+            for action in event(*arguments, self._loop.time()):
+                self._carry_out(action)
+        except Exception:
+            # The books may no longer add up. A fresh worker is the safe way on.
+            _logger.exception("the worker hit a bug in Baton")
+            os._exit(1)
+        if self._worker.needs_ticks and not self._ticking:
+            self._ticking = True
+            self._loop.call_later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        self._handle(self._worker.tick, self._executor.progress)
+
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case Report():
+                self._router.send(action)
+            case RunStep(plan):
+                self._executor.interrupted = False
+                self._plans.put(plan)
+            case InterruptStep():
+                self._executor.interrupted = True
+            case Send(peer, message):
+                self._peers.send(peer, message)
+            case StartCopy(transfer, sender, units, destinations):
+                copy = self._copies[transfer] = asyncio.create_task(
+                    self._peers.pull(sender, transfer, units, destinations)
+                )
+                copy.add_done_callback(partial(self._copy_done, transfer))
+            case StopCopy(transfer):
+                self._copies[transfer].cancel()
+            case Warn(text):
+                _logger.warning(text)
+            case Exit(reason):
+                _logger.error("giving up: %s", reason)
+                os._exit(1)
+            case _:
+                assert_never(action)
+
+    def _copy_done(self, transfer: str, copy: asyncio.Task[None]) -> None:
+        del self._copies[transfer]
+        error = asyncio.CancelledError() if copy.cancelled() else copy.exception()
+        self._handle(self._worker.copy_done, transfer, error and (str(error) or type(error).__name__))
+
+    def _run_steps(self) -> None:
+        while True:
+            plan = self._plans.get()
+            try:
+                result = run_step(self._executor, plan)
+            except Exception as error:
+                self._loop.call_soon_threadsafe(
+                    self._handle, self._worker.step_failed, f"{type(error).__name__}: {error}"
+                )
+            else:
+                self._loop.call_soon_threadsafe(self._handle, self._worker.step_done, result)
+
+
+async def _run(sock: socket.socket) -> None:
+    (weights_fd,) = await receive_fds(sock, 1)
+    setup: WorkerSetup = await receive_frame(sock, WorkerSetup)
+    logging.basicConfig(format=f"baton: {setup.id}: %(message)s")
+    if setup.cpus:
+        # The cores may have been taken from this container since they were shared out.
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, setup.cpus)
+    try:
+        process = WorkerProcess(setup, SharedMemory(weights_fd, writable=False))
+    except (OSError, MemoryError, RuntimeError) as error:
+        sock.sendall(frame(Goodbye(f"{type(error).__name__}: {error}")))
+        return
+    gc.freeze()
+    await process.serve(sock)
+    # Without the interpreter's clean-up, which would wait for a running step.
+    os._exit(0)
+
+
+def main() -> None:
+    # A closed link ends a worker too, but not one that is frozen.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    sock = socket.socket(fileno=int(sys.argv[1]))
+    sock.setblocking(False)
+    with contextlib.suppress(ConnectionError):
+        uvloop.run(_run(sock))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts on the way in, replies on the way out."""

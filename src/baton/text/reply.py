@@ -1,0 +1,92 @@
+"""Turns one request's tokens into text, as they arrive."""
+
+import codecs
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from baton.core.params import SamplingParams
+from baton.core.request import Request, Token
+from baton.text.stops import StopFilter
+from baton.text.tokenizer import Tokenizer
+
+# A character is four bytes at most, so no more tokens than this can hold the start of an unfinished one.
+_CARRY_TOKENS = 3
+
+
+class PlacedToken(NamedTuple):
+    token: Token
+    # In characters, from the start of the reply.
+    text_offset: int
+
+
+@dataclass(slots=True)
+class Delta:
+    text: str = ""
+    tokens: list[PlacedToken] = field(default_factory=list)
+    finish: Literal["stop", "length"] | None = None
+
+
+class Reply:
+    def __init__(self, tokenizer: Tokenizer, request: Request, params: SamplingParams, prompt_text: str | None) -> None:
+        self.request = request
+        self.output_tokens = self.cached_tokens = 0
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = StopFilter(params.stops)
+        self._position = request.report_from
+        self._characters = 0
+        self._prompt_offsets: list[int] = []
+        self._opening = Delta()
+        if params.echo:
+            self._echo(prompt_text)
+        else:
+            for token in request.tokens[-_CARRY_TOKENS:]:
+                self._decoder.decode(tokenizer.token_bytes(token))
+
+    @property
+    def needs_engine(self) -> bool:
+        return self.request.report_from < self.request.max_length
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stops.stopped
+
+    def take(self, tokens: list[Token], *, ended: bool) -> Delta:
+        """Tokens after a stop string are dropped: they were computed before the worker could be told."""
+        delta, self._opening = self._opening, Delta()
+        stop_token = False
+        for token in tokens:
+            if self.met_stop_string:
+                break
+            if self._position < len(self.request.tokens):
+                delta.tokens.append(PlacedToken(token, self._prompt_offsets[self._position]))
+            else:
+                stop_token = token.id in self.request.stop_token_ids
+                delta.tokens.append(PlacedToken(token, self._characters))
+                self.output_tokens += 1
+                if not stop_token and not self._tokenizer.is_special(token.id):
+                    delta.text += self._stops.feed(self._decode(token.id))
+            self._position += 1
+        if ended:
+            if not self.met_stop_string:
+                delta.text += self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
+            delta.finish = "stop" if stop_token or self.met_stop_string else "length"
+        return delta
+
+    def _decode(self, token: int) -> str:
+        text = self._decoder.decode(self._tokenizer.token_bytes(token))
+        self._characters += len(text)
+        return text
+
+    def _echo(self, prompt_text: str | None) -> None:
+        offsets, pieces = [], []
+        for token in self.request.tokens:
+            offsets.append(self._characters)
+            pieces.append(self._decode(token))
+        text = "".join(pieces) if prompt_text is None else prompt_text
+        # A text prompt comes back as it was sent, without the BOS or the space that the tokenizer put before it.
+        added, self._characters = self._characters - len(text), len(text)
+        self._prompt_offsets = [max(0, offset - added) for offset in offsets]
+        self._opening.text = text
+        if self.request.sampling.top_logprobs is not None:
+            self._opening.tokens.append(PlacedToken(Token(self.request.tokens[0]), 0))

@@ -1,0 +1,104 @@
+"""The model's tokenizer and chat template, as transformers reads them."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from baton.core.errors import InvalidRequestError, StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies write printable bytes as themselves, and the rest, in order, as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        self._pretrained = _load(folder)
+        self._backend = self._pretrained.backend_tokenizer
+        # Some files carry the settings of their training run.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if chat_template is not None:
+            self._pretrained.chat_template = chat_template
+        vocabulary = self._backend.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.longest_token_characters: int = max(map(len, vocabulary))
+        self.eos_token_id: int | None = self._pretrained.eos_token_id
+        self._added = self._backend.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            # The batch call is the one that lets go of the GIL.
+            return list(self._backend.encode_batch_fast([text])[0].ids)
+        except (TypeError, UnicodeError) as error:
+            raise InvalidRequestError("the prompt is not valid Unicode", "prompt") from error
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> list[int]:
+        template = self._pretrained.chat_template
+        if not template:
+            problem = "this model has no chat template: start Baton with --chat-template FILE, or send a completion"
+            raise InvalidRequestError(problem, "messages")
+        if "developer" not in str(template):
+            messages = [{**one, "role": "system"} if one.get("role") == "developer" else one for one in messages]
+        try:
+            tokens = self._pretrained.apply_chat_template(
+                list(messages),
+                add_generation_prompt=add_generation_prompt,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
+            )
+        # A template is a program, and may fail in any way.
+        except Exception as error:
+            raise InvalidRequestError(f"the chat template cannot render these messages: {error}", "messages") from error
+        return list(tokens)
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and bool(self._added[token].special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. It may be only a part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes([int(match[1], 16)])
+        if self._backend.decoder is None:
+            return f" {piece}".encode()
+        # Decoded after another piece, because decoders strip the space from the start of a text.
+        text: str = self._backend.decoder.decode(["a", piece])
+        return text[1:].encode()
+
+
+def _load(folder: Path) -> Any:
+    # Without these, transformers makes an empty tokenizer and says nothing.
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise StartupError(f"{folder} has no tokenizer.json")
+    logger = logging.getLogger("transformers")
+    # Its notice that PyTorch is missing would only mislead.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        from transformers import AutoTokenizer
+
+        pretrained = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise StartupError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from error
+    finally:
+        logger.disabled = was_disabled
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise StartupError(f"the tokenizer in {folder} needs a tokenizer.json")
+    return pretrained

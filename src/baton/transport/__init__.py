@@ -1,0 +1,1 @@
+"""Moves messages and pages between processes. Nothing on a socket is pickled."""
