@@ -1,0 +1,21 @@
+import functools
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from support.checkpoints import write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random checkpoint, by its name in CONFIGS. Tests must not change it."""
+    return functools.cache(lambda name: write_checkpoint(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def copy_of(tiny, tmp_path):
+    return lambda name: shutil.copytree(tiny(name), tmp_path / name)

@@ -1,0 +1,111 @@
+"""Real servers and engines, and ways to watch them."""
+
+import json
+import random
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+
+BATON = [sys.executable, "-m", "baton"]
+HANDOFF = {"prefill": 1, "decode": 1, "max_local_prefill": 0}
+HANDOFF_FLAGS = ["--prefill", "1", "--decode", "1", "--max-local-prefill", "0"]
+
+
+def random_prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(1, 400), k=length)
+
+
+def wait_until(condition, deadline_s=30):
+    """The deadline only keeps a failing test from hanging."""
+    give_up = time.monotonic() + deadline_s
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def workers(engine):
+    return {worker["id"]: worker for worker in engine.status()["workers"]}
+
+
+def counter(engine, name, worker=None):
+    return sum(status["counters"][name] for key, status in workers(engine).items() if worker in (None, key))
+
+
+def is_idle(engine):
+    return all(
+        not (worker["running"] or worker["waiting"] or any(pool["used"] for pool in worker["pools"].values()))
+        for worker in workers(engine).values()
+    )
+
+
+def answer(completion):
+    """All that the same-answer promise covers."""
+    return completion.text, completion.token_ids, completion.logprobs, completion.top_logprobs, completion.finish_reason
+
+
+class Server:
+    def __init__(self, model, *flags, env=None):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [*BATON, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)
+        try:
+            wait_until(lambda: "serving" in self.log or self.process.poll() is not None, 120)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port = int(re.search(r"http://127.0.0.1:(\d+)", self.log)[1])
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="unused", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.openai.close()
+        self.process.terminate()
+        try:
+            self.process.wait(40)
+        finally:
+            self.process.kill()
+        assert "Traceback" not in self.log, self.log
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def post(self, prompt, **fields):
+        return self.http.post("/v1/completions", json=_body(prompt, fields))
+
+    def complete(self, prompt, **fields):
+        response = self.post(prompt, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
+    def send(self, prompt, receive_buffer_bytes=None, **fields):
+        """Sends a request on a bare socket, which the test reads or closes as it likes."""
+        body = json.dumps(_body(prompt, fields)).encode()
+        sock = socket.socket()
+        if receive_buffer_bytes:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer_bytes)
+        sock.connect(("127.0.0.1", self.port))
+        sock.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: baton\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        return sock
+
+
+def _body(prompt, fields):
+    return {"prompt": prompt, "temperature": 0, "ignore_eos": True, **fields}

@@ -1,0 +1,180 @@
+"""Every instruction set that this machine runs, against plain numpy in fp64."""
+
+from array import array
+
+import numpy as np
+import pytest
+
+from baton.backends.builder import GraphBuilder
+from baton.backends.cpu.executor import CpuExecutor
+from baton.backends.cpu.weights import instruction_sets, pack_weights
+from baton.backends.weight import NUMPY_TYPES, Weight
+from baton.core.request import Sampling
+from baton.core.step import PageTable, Placement, Span
+from baton.runner.runner import build_batch
+
+pytestmark = pytest.mark.parametrize("isa", instruction_sets())
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(np.float32)
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def run(isa, x, ops, *, chunk=None, threads=2, page_tokens=16, company=0):
+    """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in pools that are full of NaN."""
+    builder = GraphBuilder()
+    out = ops(builder, builder.embed(Weight.constant(x)))
+    graph = builder.finish(builder.select(out))
+    pages, chunk = -(-len(x) // page_tokens), chunk or len(x)
+    executor = CpuExecutor(
+        graph,
+        pack_weights(graph, builder.weights, isa, threads)[0],
+        instruction_set=isa,
+        threads=threads,
+        max_rows=chunk * (1 + company),
+        page_tokens=page_tokens,
+        pool_sizes={"full": pages * (1 + company), "window": pages * (1 + company), "state": 2 * (1 + company)},
+        vocab_size=1,
+    )
+    for memory in executor.pool_memory.values():
+        memory.bytes[:] = 0xFF
+    page_ids = np.random.default_rng(0).permutation(pages * (1 + company)).reshape(1 + company, pages)
+    results = []
+    for step, start in enumerate(range(0, len(x), chunk)):
+        rows, plan = range(start, min(len(x), start + chunk)), []
+        for other in range(company, -1, -1):
+            table = PageTable(0, array("i", page_ids[other]))
+            # The state stays in its slot for one step and moves for the next.
+            slots = 2 * other + step // 2 % 2 if step else -1, 2 * other + (step + 1) // 2 % 2
+            tokens = [(row + other) % len(x) for row in rows]
+            plan.append(
+                Span("", start, len(rows), tokens, Placement({"full": table, "window": table}, *slots), 0, Sampling())
+            )
+        executor.forward(build_batch(plan))
+        results.append(executor.hidden[company * len(rows) :][: len(rows)].copy())
+    return np.concatenate(results)
+
+
+def check(isa, x, ops, expected, **settings):
+    """Close to the reference, and the very same bits however the work is cut up."""
+    whole = run(isa, x, ops, **settings)
+    np.testing.assert_allclose(whole, expected, rtol=1e-4, atol=2e-5)
+    for cut in ({"chunk": 1, "threads": 1}, {"chunk": 1, "threads": 3, "company": 2}, {"chunk": 5}, {"chunk": 19}):
+        assert run(isa, x, ops, **settings, **cut).tobytes() == whole.tobytes(), cut
+
+
+@pytest.mark.parametrize("dtype", NUMPY_TYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (23, 37, 75), (230, 900, 64)])
+def test_linear(isa, dtype, rows, inputs, outputs):
+    x, bias = normal(rows, inputs), normal(outputs)
+    matrix = normal(outputs, inputs, seed=1, scale=inputs**-0.5).astype(NUMPY_TYPES[dtype])
+    weight = Weight(matrix.shape, dtype, lambda: matrix)
+    expected = x.astype(float) @ matrix.astype(float).T + bias
+    check(isa, x, lambda g, rows: g.linear(rows, weight, Weight.constant(bias)), expected)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation_gate_and_residual(isa, activation, gated):
+    x, matrix, bias = normal(21, 45), normal(45 * (1 + gated), 45, seed=1, scale=0.5), normal(45 * (1 + gated))
+    bias[:2] = 200, -200
+    y = x.astype(float) @ matrix.T + bias
+    gate = y[:, :45]
+    gelu = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
+    expected = 2 * x + 0.25 * (silu(gate) if activation == "silu" else gelu) * (y[:, 45:] if gated else 1)
+
+    def ops(g, rows):
+        weights, stream = (Weight.constant(matrix), Weight.constant(bias)), g.embed(Weight.constant(x), scale=2)
+        return g.linear(rows, *weights, activation=activation, gated=gated, scale=0.25, add_to=stream)
+
+    check(isa, x, ops, expected)
+
+
+@pytest.mark.parametrize("dtype", NUMPY_TYPES)
+def test_embedding_is_exact(isa, dtype):
+    table = (normal(70, 13) * np.logspace(-8, 3, 13)).astype(NUMPY_TYPES[dtype])
+    weight = Weight(table.shape, dtype, lambda: table)
+    out = run(isa, np.zeros((70, 13), np.float32), lambda g, rows: g.embed(weight, by_position=True, add_to=rows))
+    assert (out == table.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize(("centered", "gated", "group"), [(False, False, 66), (True, False, 66), (False, True, 22)])
+def test_norm(isa, centered, gated, group):
+    x, weight, bias = normal(20, 132) + 1, normal(66), normal(66, seed=1)
+    y = (x[:, :66].astype(float) * (silu(x[:, 66:]) if gated else 1)).reshape(20, -1, group)
+    y -= y.mean(-1, keepdims=True) * centered
+    expected = (y / np.sqrt((y**2).mean(-1, keepdims=True) + 0.01)).reshape(20, 66) * weight + bias
+
+    def ops(g, rows):
+        values, gate = rows.split(66, 66)
+        settings = {"centered": centered, "group_width": group, "gate": gate if gated else None}
+        return g.norm(values, Weight.constant(weight), 0.01, bias=Weight.constant(bias), **settings)
+
+    check(isa, x, ops, expected)
+
+
+@pytest.mark.parametrize("half", [5, 32])
+def test_rope(isa, half):
+    x, frequencies = normal(40, 3 * 2 * half), np.logspace(0, -3, half, dtype=np.float32)
+    pairs = x.reshape(40, 3, 2, half)
+    turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * 1.1 * np.exp(1j * np.arange(40)[:, None, None] * frequencies)
+    expected = np.stack([turned.real, turned.imag], 2).reshape(x.shape)
+    check(isa, x, lambda g, rows: g.rope(rows, g.rope_angles(Weight.constant(frequencies), 1.1)), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "page_tokens"),
+    [(9, 3, 64, 0, 16), (2, 2, 10, 0, 5), (7, 1, 24, 100, 32), (2, 1, 80, 300, 16), (2, 2, 8, 1, 1)],
+)
+def test_attention(isa, heads, kv_heads, dim, window, page_tokens):
+    length, widths = 530, (heads * dim, kv_heads * dim, kv_heads * dim)
+    x = normal(length, sum(widths))
+    q, k, v = (part.reshape(length, -1, dim) for part in np.split(x, np.cumsum(widths)[:2], axis=1))
+    k, v = (part.astype(np.float16).astype(float).repeat(heads // kv_heads, 1) for part in (k, v))
+    age = np.arange(length)[:, None] - np.arange(length)
+    scores = np.where((age >= 0) & (age < (window or length)), np.einsum("qhd,khd->hqk", q, k) * 0.3, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(length, -1)
+
+    def ops(g, rows):
+        return g.attention(*rows.split(*widths), head_dim=dim, scale=0.3, window_tokens=window)
+
+    check(isa, x, ops, expected, page_tokens=page_tokens)
+
+
+def test_values_round_to_fp16_and_saturate(isa):
+    values = normal(64, 16) * np.logspace(-9, 6, 16, dtype=np.float32)
+    x = np.hstack([np.zeros((64, 32), np.float32), values])
+    out = run(isa, x, lambda g, rows: g.attention(*rows.split(16, 16, 16), head_dim=16, scale=1, window_tokens=1))
+    assert (out == values.clip(-65504, 65504).astype(np.float16)).all()
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(300, 4), (7, 2)])
+def test_convolution(isa, channels, taps):
+    x, weight, bias = normal(30, channels), normal(taps, channels), normal(channels)
+    padded = np.vstack([np.zeros((taps - 1, channels)), x])
+    expected = silu(sum(padded[tap : tap + 30] * weight[tap] for tap in range(taps)) + bias)
+    check(isa, x, lambda g, rows: g.convolution(rows, Weight.constant(weight), Weight.constant(bias)), expected)
+
+
+@pytest.mark.parametrize(("heads", "dim", "groups", "size"), [(4, 64, 2, 16), (3, 21, 1, 5)])
+def test_scan(isa, heads, dim, groups, size):
+    widths = heads * dim, groups * size, groups * size, heads
+    x, a, d, dt_bias = normal(50, sum(widths)), -np.exp(normal(heads)), normal(heads, seed=1), normal(heads, seed=2)
+    state, expected = np.zeros((heads, dim, size)), []
+    for row in x.astype(float):
+        inputs, b, c, dt = np.split(row, np.cumsum(widths)[:3])
+        inputs, step = inputs.reshape(heads, dim), np.log1p(np.exp(dt + dt_bias)).clip(0.1, 1.5)[:, None, None]
+        b, c = (part.reshape(groups, 1, size).repeat(heads // groups, 0) for part in (b, c))
+        state = state * np.exp(step * a[:, None, None]) + step * inputs[:, :, None] * b
+        expected.append(((state * c).sum(-1) + d[:, None] * inputs).ravel())
+
+    def ops(g, rows):
+        weights = {"a": Weight.constant(a), "d": Weight.constant(d), "dt_bias": Weight.constant(dt_bias)}
+        return g.scan(*rows.split(*widths), **weights, state_size=size, dt_limits=(0.1, 1.5))
+
+    check(isa, x, ops, np.array(expected))

@@ -1,0 +1,71 @@
+"""Text, tokens and logprobs are bit-identical, however a request is run."""
+
+import functools
+
+import pytest
+
+from baton import LLM, SamplingParams
+from support.checkpoints import FAMILIES, REAL_MODEL
+from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
+
+GREEDY = SamplingParams(max_tokens=20, temperature=0, logprobs=2, ignore_eos=True)
+SEEDED = SamplingParams(max_tokens=20, temperature=0.9, top_p=0.95, top_k=50, seed=11, logprobs=2, ignore_eos=True)
+LENGTHS = [1, 2, 15, 16, 17, 33, 70]
+
+
+@pytest.fixture(scope="module", params=[REAL_MODEL, *FAMILIES])
+def case(request, tiny):
+    """A model, its prompts, and the answers that each prompt gets alone, cold and in one piece."""
+    real = request.param == REAL_MODEL
+    model = REAL_MODEL if real else tiny(request.param)
+    # The longest crosses a split of the attention kernel while it decodes.
+    prompts = [random_prompt(length) for length in LENGTHS + ([] if real else [250])]
+    with LLM(model, enable_prefix_caching=False, max_num_batched_tokens=512, threads=2) as llm:
+        alone = [answer(llm.generate(prompt, params)[0]) for params in (GREEDY, SEEDED) for prompt in prompts]
+    assert alone[: len(prompts)] != alone[len(prompts) :]
+    return functools.partial(LLM, model), prompts, alone
+
+
+def together(llm, prompts):
+    return [answer(completion) for params in (GREEDY, SEEDED) for completion in llm.generate(prompts, params)]
+
+
+def test_batched_and_cached(case):
+    start, prompts, alone = case
+    with start(threads=1) as llm:
+        assert together(llm, prompts) == alone
+        assert llm.generate(prompts[6], GREEDY)[0].cached_tokens == 64
+        assert is_idle(llm)
+
+
+def test_a_step_budget_of_one(case):
+    start, prompts, alone = case
+    with start(max_num_batched_tokens=1) as llm:
+        assert [answer(completion) for completion in llm.generate(prompts[:5], SEEDED)] == alone[len(prompts) :][:5]
+
+
+def test_chunked(case):
+    start, prompts, alone = case
+    with start(max_num_batched_tokens=7, threads=3, block_size=8, state_slots=5) as llm:
+        assert together(llm, prompts) == alone
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_preempted_and_recomputed_in_chunks(case, prefix_caching):
+    start, prompts, alone = case
+    with start(kv_cache_tokens=64, max_num_batched_tokens=9, enable_prefix_caching=prefix_caching) as llm:
+        assert [answer(completion) for completion in llm.generate(prompts[:6], SEEDED)] == alone[len(prompts) :][:6]
+        # Recurrent state does not grow, so a model with nothing else is never preempted.
+        assert counter(llm, "preemptions") > 0 or list(llm.status()["workers"][0]["pools"]) == ["state"]
+        assert is_idle(llm)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_handed_off(case, transport):
+    start, prompts, alone = case
+    with start(**HANDOFF, transport=transport, prefill_args="--max-num-batched-tokens 24") as llm:
+        assert together(llm, prompts) == alone
+        assert counter(llm, "handoffs_in") >= len(prompts) - 1
+        assert counter(llm, "prefill_tokens", "decode-0") == 2 * len(prompts)
+        assert counter(llm, "handoffs_failed") == 0
+        assert is_idle(llm)

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from baton.backends.cpu import _native
+from baton.backends.executor import Pick
+
+pytestmark = pytest.mark.parametrize("isa", _native.instruction_sets())
+LOGITS = (np.random.default_rng(0).standard_normal(203) * 2).astype(np.float32)
+GREEDY = Pick(-1, 0.0, 0, 1.0, 0.0, -1)
+
+
+def pick(isa, logits, picks, vocab_size=None):
+    return _native.Machine(isa, 2).pick(np.tile(logits, (len(picks), 1)), vocab_size or len(logits), picks)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [(1, 0, 1), (0.5, 0, 1), (1, 7, 1), (1.5, 0, 0.8), (2, 30, 0.6), (1, 0, 0), (1, 999, 1)],
+)
+def test_evenly_spread_noise_gives_the_exact_distribution(isa, temperature, top_k, top_p):
+    order = np.argsort(-LOGITS)[: top_k or None]
+    weights = np.exp(LOGITS[order] / temperature)
+    kept = order[: 1 + np.searchsorted(np.cumsum(weights) / weights.sum(), top_p)]
+    expected = np.zeros(len(LOGITS))
+    expected[kept] = weights[: len(kept)] / weights[: len(kept)].sum()
+    draws = 10_000
+    picked = pick(isa, LOGITS, [Pick(-1, temperature, top_k, top_p, (i + 0.5) / draws, -1) for i in range(draws)])
+    shares = np.bincount([token for token, _, _ in picked], minlength=len(LOGITS)) / draws
+    assert not shares[expected == 0].any()
+    np.testing.assert_allclose(shares, expected, atol=1.5 / draws)
+
+
+def test_logprobs_are_the_models_own_whatever_the_sampling(isa):
+    expected = LOGITS - np.log(np.exp(LOGITS.astype(float)).sum())
+    for token, logprob, top in pick(isa, LOGITS, [Pick(17, 0, 0, 1, 0, 5), Pick(-1, 3, 4, 0.5, 0.7, 5)]):
+        assert logprob == pytest.approx(expected[token], abs=1e-5)
+        assert [token for token, _ in top] == list(np.argsort(-LOGITS)[:5])
+        assert [logprob for _, logprob in top] == pytest.approx(np.sort(expected)[::-1][:5], abs=1e-5)
+
+
+def test_ties_go_to_the_lower_id(isa):
+    logits = np.array([0, 5, 5, 5], np.float32)
+    assert [token for token, _, _ in pick(isa, logits, [GREEDY, Pick(-1, 1, 1, 1, 0.99, -1)])] == [1, 1]
+
+
+def test_padding_is_never_picked(isa):
+    logits = np.concatenate([LOGITS, np.full(9, 30, np.float32)])
+    for token, _, top in pick(isa, logits, [GREEDY, *(Pick(-1, 1, 0, 1, u / 50, 3) for u in range(50))], len(LOGITS)):
+        assert max([token, *dict(top)]) < len(LOGITS)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_broken_logits_give_no_token(isa, bad):
+    logits = LOGITS.copy()
+    logits[201] = bad
+    assert pick(isa, logits, [GREEDY])[0][0] == -1
