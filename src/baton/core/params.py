@@ -45,7 +45,8 @@ class SamplingParams:
     @property
     def stops(self) -> list[str]:
         """Without the empty string, which would end every reply before it began."""
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop != ""]
+        stops = [self.stop] if isinstance(self.stop, str) or not isinstance(self.stop, Sequence) else self.stop
+        return [stop for stop in stops if stop not in ("", None)]
 
 
 def check_number(name: str, value: object, kind: type[float], low: int, high: int) -> None:

@@ -13,6 +13,7 @@ from baton.core.errors import StartupError
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
+_MOST_LAYERS = 4096
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -58,6 +59,11 @@ class Config:
 
     def size(self, name: str, default: int | None = None) -> int:
         return self._positive(name, self.get(name, int, default))
+
+    def layer_count(self, name: str = "num_hidden_layers") -> int:
+        if (count := self.size(name)) > _MOST_LAYERS:
+            raise self.error(f"{name} is {count}; the limit is {_MOST_LAYERS}")
+        return count
 
     def positive(self, name: str, default: float | None = None) -> float:
         return self._positive(name, self.get(name, float, default))

@@ -43,8 +43,6 @@ class Scheduler:
         # Reserved and running: each has a row of the batch.
         self._active: dict[str, Sequence] = {}
         self._in_step: list[tuple[Sequence, Span]] = []
-        # The state of sequences that ended while a step was writing to it.
-        self._held_by_step: list[Holding] = []
         self._arrivals = itertools.count()
         self._steps = 0
 
@@ -54,15 +52,18 @@ class Scheduler:
 
     @property
     def step_is_wanted(self) -> bool:
-        return len(self._held_by_step) < len(self._in_step)
+        return any(sequence.phase is Phase.RUNNING for sequence, _ in self._in_step)
 
     def add(self, sequence_id: str, request: Request) -> Sequence:
         sequence = self.sequences[sequence_id] = Sequence(sequence_id, request, next(self._arrivals))
         self._enqueue(sequence)
         return sequence
 
-    def end(self, sequence: Sequence) -> bool:
-        """The one way out, in any phase. False if its state stays held until the running step is over."""
+    def end(self, sequence: Sequence) -> None:
+        """The one way out, in any phase. It frees at once, even under a running step.
+
+        That is safe because pages and slots get their next owner only in `schedule`, which waits for the step.
+        """
         del self.sequences[sequence.id]
         self._active.pop(sequence.id, None)
         was_waiting, sequence.phase = sequence.phase is Phase.WAITING, Phase.ENDED
@@ -70,12 +71,7 @@ class Scheduler:
             self.waiting_count -= 1
             if len(self._waiting) > 2 * self.waiting_count:
                 self._waiting = sorted(other for other in self._waiting if other.phase is Phase.WAITING)
-        if sequence.holding and self.stepping and sequence.last_step == self._steps:
-            self._held_by_step.append(sequence.holding)
-            sequence.holding = None
-            return False
         self._release(sequence)
-        return True
 
     def requeue(self, sequence: Sequence) -> None:
         """Takes back the state of a sequence that is in no step."""
@@ -127,8 +123,7 @@ class Scheduler:
         return min(running) if running else self._first_waiting()
 
     def holdings(self) -> Iterator[Holding]:
-        yield from (sequence.holding for sequence in self.sequences.values() if sequence.holding)
-        yield from self._held_by_step
+        return (sequence.holding for sequence in self.sequences.values() if sequence.holding)
 
     def _give_one_token_each(self, ends: dict[Sequence, int], schedule: Schedule) -> bool:
         running = [sequence for sequence in self._active.values() if sequence.phase is Phase.RUNNING]
@@ -211,9 +206,7 @@ class Scheduler:
         return Span(sequence.id, start, end - start, tokens, placement, sequence.report_from, sequence.request.sampling)
 
     def _close_step(self) -> list[tuple[Sequence, Span]]:
-        for holding in self._held_by_step:
-            self.cache.release(holding)
-        stepped, self._in_step, self._held_by_step = self._in_step, [], []
+        stepped, self._in_step = self._in_step, []
         for sequence, span in stepped:
             self.prefill_tokens += max(0, min(span.length, sequence.first_decode_position - span.start))
         return [(sequence, span) for sequence, span in stepped if sequence.phase is Phase.RUNNING]

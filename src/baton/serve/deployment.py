@@ -2,7 +2,6 @@
 
 import secrets
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import xxhash
@@ -47,10 +46,9 @@ class Deployment:
 def prepare(model_name: str, options: Options) -> Deployment:
     """The checks that are quick come before the packing, which for a large model is not."""
     ids, roles, own_options = zip(*options.workers(), strict=True)
-    chat_template = _read_chat_template(options.chat_template)
     model = load_model(model_name, options.weight_type)
     contexts = [context_tokens(own, model.max_length) for own in own_options]
-    tokenizer = Tokenizer(model.folder, chat_template)
+    tokenizer = Tokenizer(model.folder, options.chat_template)
     try:
         SamplingParams(**model.sampling_defaults)
     except InvalidRequestError as error:
@@ -118,12 +116,3 @@ def _fingerprint(model: Model, weights_digest: str, spec: StateSpec) -> Fingerpr
         "layout": f"{spec.page_tokens} tokens a page",
         "weights": weights_digest,
     }
-
-
-def _read_chat_template(given: str | None) -> str | None:
-    if given is None or "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).expanduser().read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"--chat-template is neither a template nor a UTF-8 file: {error}") from error

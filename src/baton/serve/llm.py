@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from numbers import Integral
@@ -71,9 +71,9 @@ class LLM:
     ) -> list[Completion]:
         """Completes one prompt or several, each text or token ids. Keywords replace fields of `params`."""
         given: Any = prompts
-        if isinstance(given, str) or (len(given) and isinstance(given[0], Integral)):
+        if isinstance(given, str) or (len(given) and not isinstance(given[0], Iterable)):
             given = [given]
-        prepared = [self._prompter.prompt(prompt if isinstance(prompt, str) else _plain(prompt)) for prompt in given]
+        prepared = [self._prompter.prompt(_plain(prompt)) for prompt in given]
         return self._complete(prepared, dataclasses.replace(params or SamplingParams(), **overrides))
 
     def chat(
@@ -153,9 +153,11 @@ class _EngineThread:
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
 
-def _plain(token_ids: Sequence[Any]) -> list[int]:
+def _plain(prompt: Any) -> str | list[int]:
     """numpy's integers are accepted too."""
-    return [int(token) if isinstance(token, Integral) else token for token in token_ids]
+    if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+        raise InvalidRequestError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}", "prompt")
+    return prompt if isinstance(prompt, str) else [int(t) if isinstance(t, Integral) else t for t in prompt]
 
 
 def _completion(reply: Reply, whole: Delta, params: SamplingParams) -> Completion:

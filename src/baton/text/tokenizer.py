@@ -1,12 +1,14 @@
 """The model's tokenizer and chat template, as transformers reads them."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from baton.core.errors import InvalidRequestError, StartupError
+from baton.text.files import load_pretrained_tokenizer, read_chat_template
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write printable bytes as themselves, and the rest, in order, as the characters from 256 on.
@@ -18,13 +20,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        self._pretrained = _load(folder)
+        self._pretrained = load_pretrained_tokenizer(folder)
         self._backend = self._pretrained.backend_tokenizer
         # Some files carry the settings of their training run.
         self._backend.no_truncation()
         self._backend.no_padding()
         if chat_template is not None:
-            self._pretrained.chat_template = chat_template
+            self._pretrained.chat_template = read_chat_template(chat_template)
+            self._check_template_syntax()
         vocabulary = self._backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.longest_token_characters: int = max(map(len, vocabulary))
@@ -68,6 +71,13 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
+    def _check_template_syntax(self) -> None:
+        try:
+            self.encode_chat([{"role": "user", "content": "Hi"}])
+        except InvalidRequestError as error:
+            if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
+                raise StartupError(f"--chat-template, line {cause.lineno}: {cause.message}") from error
+
     def _spell(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""
         if token in self._added:
@@ -81,24 +91,3 @@ class Tokenizer:
         # Decoded after another piece, because decoders strip the space from the start of a text.
         text: str = self._backend.decoder.decode(["a", piece])
         return text[1:].encode()
-
-
-def _load(folder: Path) -> Any:
-    # Without these, transformers makes an empty tokenizer and says nothing.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-        raise StartupError(f"{folder} has no tokenizer.json")
-    logger = logging.getLogger("transformers")
-    # Its notice that PyTorch is missing would only mislead.
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        from transformers import AutoTokenizer
-
-        pretrained = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise StartupError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from error
-    finally:
-        logger.disabled = was_disabled
-    if not hasattr(pretrained, "backend_tokenizer"):
-        raise StartupError(f"the tokenizer in {folder} needs a tokenizer.json")
-    return pretrained

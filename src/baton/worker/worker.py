@@ -24,8 +24,6 @@ class Worker:
         self.exports = Exports(config, self.scheduler, self._actions)
         self._watchdog = Watchdog(config.watchdog_s)
         self._outputs: list[Output] = []
-        # An ending is told only once the state is free, so that `/status` reflects every reply already sent.
-        self._outputs_after_step: list[Output] = []
         self._deferred_cancels: set[Sequence] = set()
         self._cancellations = 0
         self._step_ids: list[str] = []
@@ -121,8 +119,8 @@ class Worker:
 
     def _end(self, sequence: Sequence, finish: FinishReason, error: str = "") -> None:
         self._forget(sequence)
-        outputs = self._outputs if self.scheduler.end(sequence) else self._outputs_after_step
-        outputs.append(Output(sequence.id, finish=finish, error=error))
+        self.scheduler.end(sequence)
+        self._outputs.append(Output(sequence.id, finish=finish, error=error))
 
     def _forget(self, sequence: Sequence) -> None:
         self.imports.abandon(sequence)
@@ -132,8 +130,6 @@ class Worker:
     def _close_step(self, result: StepResult, shared_fault: bool, now: float) -> list[Action]:
         outcomes = self.scheduler.apply(result)
         self._watchdog.step_finished(any(outcome.finish != "error" for outcome in outcomes))
-        self._outputs += self._outputs_after_step
-        self._outputs_after_step.clear()
         for outcome in outcomes:
             self._take(outcome, result.errors.get(outcome.sequence.id, ""), shared_fault)
         return self._settle(now)

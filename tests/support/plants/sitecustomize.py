@@ -46,7 +46,7 @@ def _plant(folder):
     async def planted_pull(*arguments):
         while is_on("hold-copy"):
             (folder / "reached-copy").touch()
-            await asyncio.sleep(0.005)  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
         await pull_pages(*arguments)
 
     runner.run_step, pages.pull_pages = planted_step, planted_pull

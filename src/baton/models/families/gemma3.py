@@ -25,7 +25,7 @@ def gemma3_text(blocks: Blocks) -> Rows:
     bias = config.get("attention_bias", bool, False)
     activation = blocks.activation("hidden_activation", "gelu_pytorch_tanh")
     period = config.size("sliding_window_pattern", 6)
-    windows = blocks.windows([(index + 1) % period > 0 for index in range(config.size("num_hidden_layers"))])
+    windows = blocks.windows([(index + 1) % period > 0 for index in range(config.layer_count())])
 
     roots = "model.", "language_model.model.", "model.language_model.", ""
     root = blocks.checkpoint.first_prefix("embed_tokens.weight", *roots)

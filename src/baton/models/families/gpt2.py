@@ -26,7 +26,7 @@ def gpt2(blocks: Blocks) -> Rows:
     table = blocks.embedding_table(f"{root}wte.weight", "n_embd")
     stream = graph.embed(table)
     graph.embed(weight(f"{root}wpe.weight", blocks.max_length, width), by_position=True, add_to=stream)
-    for index in range(config.size("n_layer")):
+    for index in range(config.layer_count("n_layer")):
         layer = f"{root}h.{index}"
         scale = (width // heads) ** -0.5 if config.get("scale_attn_weights", bool, True) else 1.0
         if config.get("scale_attn_by_inverse_layer_idx", bool, False):

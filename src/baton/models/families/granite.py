@@ -19,7 +19,7 @@ def granite_hybrid(blocks: Blocks) -> Rows:
     heads, bias = blocks.heads(), config.get("attention_bias", bool, False)
     activation = blocks.activation("hidden_act", "silu")
     field = "layers_block_type" if config.fields.get("layer_types") is None else "layer_types"
-    types = blocks.layer_types(["mamba"] * config.size("num_hidden_layers"), _MAMBA + _ATTENTION, field)
+    types = blocks.layer_types(["mamba"] * config.layer_count(), _MAMBA + _ATTENTION, field)
 
     table = blocks.embedding_table("model.embed_tokens.weight")
     stream = blocks.graph.embed(table, scale=config.positive("embedding_multiplier", 1.0))

@@ -12,7 +12,7 @@ def llama(blocks: Blocks) -> Rows:
     return decoder(
         blocks,
         blocks.heads(),
-        [0] * blocks.config.size("num_hidden_layers"),
+        [0] * blocks.config.layer_count(),
         qkv_bias=bias,
         output_bias=bias,
         mlp_bias=blocks.config.get("mlp_bias", bool, False),

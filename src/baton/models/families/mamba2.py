@@ -19,7 +19,7 @@ def mamba2(blocks: Blocks) -> Rows:
     embedding = blocks.checkpoint.first_prefix(".weight", "backbone.embeddings", "backbone.embedding")
     table = blocks.embedding_table(f"{embedding}.weight")
     stream = blocks.graph.embed(table)
-    for index in range(config.size("num_hidden_layers")):
+    for index in range(config.layer_count()):
         layer = f"backbone.layers.{index}"
         blocks.mamba(blocks.rms_norm(stream, f"{layer}.norm"), f"{layer}.mixer", shape, add_to=stream)
     return blocks.logits(blocks.rms_norm(blocks.graph.select(stream), "backbone.norm_f"), table)

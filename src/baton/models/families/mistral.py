@@ -7,5 +7,5 @@ from baton.models.families.llama import decoder
 
 def mistral(blocks: Blocks) -> Rows:
     slides = not blocks.config.is_null("sliding_window")
-    windows = blocks.windows([slides] * blocks.config.size("num_hidden_layers"))
+    windows = blocks.windows([slides] * blocks.config.layer_count())
     return decoder(blocks, blocks.heads(), windows)

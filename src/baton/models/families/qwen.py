@@ -17,7 +17,7 @@ def qwen3(blocks: Blocks) -> Rows:
 
 def _windows(blocks: Blocks) -> list[int]:
     config = blocks.config
-    layers = config.size("num_hidden_layers")
+    layers = config.layer_count()
     if not config.get("use_sliding_window", bool, False) or config.is_null("sliding_window"):
         return [0] * layers
     # Despite its name, this is how many layers come before the first window.

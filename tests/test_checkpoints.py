@@ -1,0 +1,238 @@
+"""Checkpoints as they really come."""
+
+import json
+import math
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from baton import LLM, InvalidRequestError, StartupError
+from baton.models.loader import load_model
+from baton.text.tokenizer import Tokenizer
+from support.checkpoints import (
+    CONFIGS,
+    TEMPLATE,
+    VOCAB_SIZE,
+    WINDOW,
+    edit_json,
+    randomise,
+    reference_logprobs,
+    write_checkpoint,
+    write_tokenizer,
+)
+from support.engines import random_prompt
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def contents(folder):
+    """The graph and all its weights: two folders with equal contents are the same model."""
+    model = load_model(str(folder))
+    return msgspec.to_builtins(model.graph), [weight.read("float32").tobytes() for weight in model.weights]
+
+
+def edit_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+
+
+def assert_matches(folder, reference=None, **options):
+    tokens = random_prompt(100)
+    with LLM(folder, **options) as llm:
+        (scored,) = llm.generate(tokens, max_tokens=0, echo=True, logprobs=0)
+    assert np.abs(np.array(scored.logprobs[1:]) - reference_logprobs(reference or folder, tokens)).mean() < 0.002
+
+
+def refusal(folder):
+    with pytest.raises(StartupError) as caught:
+        load_model(str(folder))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["linear", "llama3", "yarn"])
+@pytest.mark.parametrize("type_field", ["type", "rope_type"])
+def test_the_older_spelling_of_rope(tiny, copy_of, name, type_field):
+    folder, scaling = copy_of(name), dict(CONFIGS[name][1]["rope_parameters"])
+    theta, scaling[type_field] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    edit_json(folder / "config.json", remove=["rope_parameters"], rope_theta=theta, rope_scaling=scaling)
+    assert contents(folder) == contents(tiny(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "remove", "changes"),
+    [
+        (
+            "gemma3",
+            ["rope_parameters", "layer_types"],
+            {
+                "rope_theta": 50000.0,
+                "rope_local_base_freq": 300.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "sliding_window_pattern": 3,
+            },
+        ),
+        ("qwen2", ["layer_types"], {}),
+        ("qwen3", ["layer_types"], {"sliding_window": 8, "max_window_layers": 0, "use_sliding_window": False}),
+        ("granite", [], {"layer_types": ["mamba", "attention", "mamba"]}),
+        ("mamba2", [], {"time_step_limit": [0.0, math.inf]}),
+        ("mamba2", [], {"time_step_limit": [0.0, {"__float__": "Infinity"}]}),
+        ("llama", ["head_dim", "rope_parameters", "hidden_act"], {"rope_scaling": None}),
+    ],
+)
+def test_other_spellings_give_the_same_model(tiny, copy_of, name, remove, changes):
+    folder = copy_of(name)
+    edit_json(folder / "config.json", remove, **changes)
+    assert contents(folder) == contents(tiny(name))
+
+
+def test_a_null_window_is_full_attention(tiny, copy_of):
+    folder = copy_of("mistral")
+    edit_json(folder / "config.json", sliding_window=None)
+    assert load_model(str(tiny("mistral"))).graph.window_tokens == WINDOW
+    assert list(load_model(str(folder)).graph.state_bytes) == ["full"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_saved_by_a_windows_editor(copy_of, encoding):
+    folder = copy_of("llama")
+    for path in folder.glob("*config.json"):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    with LLM(folder) as llm:
+        assert llm.chat(HI, max_tokens=1)[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"model_type": "bert"}, "'bert' is not supported; supported are gemma3"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints (awq)"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"hidden_act": "relu2"}, "'relu2' is not supported"),
+        ({"hidden_size": "wide"}, "hidden_size: Expected `int`"),
+        ({"hidden_size": 48}, "model.embed_tokens.weight has shape [400, 96]"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be positive"),
+        ({"num_hidden_layers": 4}, "has no tensor model.layers.3."),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"vocab_size": None}, "vocab_size is missing"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(copy_of, changes, named):
+    folder = copy_of("llama")
+    edit_json(folder / "config.json", **changes)
+    assert named in refusal(folder)
+
+
+def test_experts_are_refused(copy_of):
+    folder = copy_of("granite")
+    edit_json(folder / "config.json", num_local_experts=4)
+    assert "mixture-of-experts" in refusal(folder)
+
+
+def test_tied_and_untied_heads(tiny, copy_of):
+    folder = copy_of("llama")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert contents(folder) == contents(tiny("llama"))
+    edit_tensors(folder, lambda tensors: {name: t for name, t in tensors.items() if name != "lm_head.weight"})
+    assert_matches(folder)
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert "has no tensor lm_head.weight" in refusal(folder)
+
+
+def test_shards(tiny, tmp_path):
+    folder = write_checkpoint(tmp_path, "llama", max_shard_size="300KB")
+    shards = sorted(folder.glob("model-*.safetensors"))
+    (folder / "model.safetensors").write_bytes(b"left over")
+    (folder / "consolidated.safetensors").write_bytes(b"left over")
+    assert len(shards) > 2
+    assert contents(folder) == contents(tiny("llama"))
+    shards[1].write_bytes(shards[0].read_bytes())
+    assert f"{shards[1]} has no tensor" in refusal(folder)
+    shards[1].write_bytes(shards[1].read_bytes()[:-100])
+    assert f"{shards[1]} is damaged or incomplete" in refusal(folder)
+    shards[1].unlink()
+    assert f"{shards[1]} is missing" in refusal(folder)
+
+
+def test_pickled_and_quantized_weights_are_refused(copy_of):
+    folder = copy_of("llama")
+    edit_tensors(folder, lambda tensors: {name: tensor.to(torch.int8) for name, tensor in tensors.items()})
+    assert "is I8; Baton loads BF16, F16 and F32" in refusal(folder)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "has only pytorch_model.bin; Baton loads model.safetensors" in refusal(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_in_a_folder_with_spaces(tmp_path, dtype):
+    folder = write_checkpoint(tmp_path / "my model", "granite", dtype)
+    assert_matches(f"{folder}/")
+
+
+def test_dtype_converts_the_matrices(tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    for parameter in model.parameters():
+        if parameter.dim() == 2:
+            parameter.data = parameter.data.bfloat16().float()
+    assert_matches(tiny("llama"), model, dtype="bfloat16")
+
+
+def test_gemma3_with_a_vision_tower(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=CONFIGS["gemma3"][1] | {"vocab_size": VOCAB_SIZE},
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    model = randomise(transformers.Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    assert_matches(tmp_path, model)
+
+
+def test_padding_ids_are_never_sampled(tmp_path):
+    with LLM(write_checkpoint(tmp_path, "llama", vocab_size=4 * VOCAB_SIZE)) as llm:
+        (completion,) = llm.generate("The", max_tokens=100, temperature=5, ignore_eos=True, logprobs=20)
+    assert max(completion.token_ids + [token for top in completion.top_logprobs for token in top]) < VOCAB_SIZE
+    assert_matches(tmp_path)
+
+
+def test_every_eos_id_stops(copy_of):
+    folder = copy_of("llama")
+    with LLM(folder) as llm:
+        free = [c.token_ids for c in llm.generate([[5, 6], [7, 8]], temperature=0, max_tokens=4, ignore_eos=True)]
+    edit_json(folder / "config.json", eos_token_id=free[0][0])
+    edit_json(folder / "generation_config.json", eos_token_id=[free[1][0], 399], top_k=1)
+    with LLM(folder) as llm:
+        stopped = llm.generate([[5, 6], [7, 8]], max_tokens=4)
+        assert [(c.token_ids, c.text, c.finish_reason) for c in stopped] == [(t[:1], "", "stop") for t in free]
+        assert [c.token_ids for c in llm.generate([[5, 6], [7, 8]], max_tokens=4, ignore_eos=True)] == free
+
+
+def test_the_places_of_a_chat_template(tiny, copy_of):
+    folder, expected = copy_of("llama"), Tokenizer(tiny("llama")).encode_chat(HI)
+    named = [{"name": "tool_use", "template": "wrong"}, {"name": "default", "template": TEMPLATE}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    assert Tokenizer(folder).encode_chat(HI) == expected
+    edit_json(folder / "tokenizer_config.json", remove=["chat_template"])
+    with LLM(folder) as llm, pytest.raises(InvalidRequestError, match="--chat-template"):
+        assert llm.generate("The")[0].token_ids
+        llm.chat(HI)
+    (folder / "mine.jinja").write_text(TEMPLATE, "utf-8-sig")
+    with LLM(folder, chat_template=str(folder / "mine.jinja")) as llm:
+        assert llm.chat(HI, max_tokens=1)[0].prompt_token_ids == expected
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    assert Tokenizer(folder).encode_chat(HI) == expected
+
+
+def test_a_missing_or_broken_tokenizer_is_named(copy_of):
+    folder = copy_of("llama")
+    (folder / "tokenizer.json").write_text(json.dumps({"model": 3}))
+    with pytest.raises(StartupError, match="cannot load the tokenizer"):
+        LLM(folder)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(StartupError, match=r"has no tokenizer\.json"):
+        LLM(folder)

@@ -1,0 +1,119 @@
+"""Workers are killed, frozen and stopped in every phase, and the client's stream does not change."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from baton import LLM, GenerationError
+from support.engines import HANDOFF_FLAGS, Server, counter, is_idle, random_prompt, wait_until, workers
+from support.planting import KILLING_PROMPT, RAISING_PROMPT, Plants
+
+PROMPT = random_prompt(300)
+PHASES = {
+    "prefill": ("hold-export-from-128", "export"),
+    "transfer": ("hold-copy", "copy"),
+    "decode": ("hold-step-from-310", "step"),
+}
+
+
+def stream(server, prompt=PROMPT):
+    settings = {"max_tokens": 30, "temperature": 0.9, "seed": 3, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+    chunks = [
+        chunk.choices[0]
+        for chunk in server.openai.completions.create(model="m", prompt=prompt, stream=True, **settings)
+    ]
+    return "".join(chunk.text for chunk in chunks), [
+        score for chunk in chunks for score in chunk.logprobs.token_logprobs
+    ]
+
+
+def all_ready(server):
+    return all(worker["state"] == "ready" for worker in workers(server).values())
+
+
+@pytest.fixture(scope="module")
+def planted(tiny, tmp_path_factory):
+    plants = Plants(tmp_path_factory.mktemp("plants"))
+    with Server(tiny("granite"), *HANDOFF_FLAGS, "--no-enable-prefix-caching", env=plants.env) as server:
+        yield server, plants, stream(server)
+
+
+@pytest.mark.parametrize(
+    ("victim", "phase", "how"),
+    [
+        *((victim, phase, signal.SIGKILL) for victim in ("prefill-0", "decode-0") for phase in PHASES),
+        ("prefill-0", "prefill", signal.SIGSTOP),
+        ("decode-0", "transfer", signal.SIGSTOP),
+        ("decode-0", "decode", signal.SIGSTOP),
+        ("prefill-0", "prefill", signal.SIGTERM),
+        ("decode-0", "decode", signal.SIGTERM),
+    ],
+)
+def test_the_stream_goes_on_unchanged(planted, victim, phase, how):
+    (server, plants, undisturbed), (gate, place) = planted, PHASES[phase]
+    plants.turn_on(gate)
+    with ThreadPoolExecutor(1) as pool:
+        disturbed = pool.submit(stream, server)
+        plants.reached(place)
+        before = workers(server)[victim]
+        os.kill(before["pid"], how)
+        plants.clear()
+        assert disturbed.result() == undisturbed
+    wait_until(lambda: server.http.get("/health") and workers(server)[victim]["restarts"] > before["restarts"])
+    wait_until(lambda: all_ready(server) and is_idle(server))
+    handoffs = counter(server, "handoffs_in")
+    assert stream(server) == undisturbed
+    assert counter(server, "handoffs_in") == handoffs + 1
+
+
+@pytest.mark.parametrize("poison", [KILLING_PROMPT, RAISING_PROMPT], ids=["kills", "raises"])
+def test_a_poisonous_request_fails_alone(tiny, tmp_path, poison):
+    plants, prompts = Plants(tmp_path), [random_prompt(20, seed) for seed in range(3)]
+    with Server(tiny("llama"), env=plants.env) as server, ThreadPoolExecutor(4) as pool:
+        undisturbed = [stream(server, prompt) for prompt in prompts]
+        plants.turn_on("hold-step-from-25")
+        mates = [pool.submit(stream, server, prompt) for prompt in prompts]
+        wait_until(lambda: server.status()["requests"] == 3)
+        plants.turn_on("poison")
+        doomed = pool.submit(stream, server, poison)
+        wait_until(lambda: server.status()["requests"] == 4)
+        (tmp_path / "hold-step-from-25").unlink()
+        assert [mate.result() for mate in mates] == undisturbed
+        assert "even when run alone" in str(doomed.exception())
+        wait_until(lambda: all_ready(server) and is_idle(server))
+        assert workers(server)["both-0"]["restarts"] == (3 if poison is KILLING_PROMPT else 0)
+
+
+def test_broken_numbers_fail_only_their_request(copy_of):
+    folder = copy_of("llama")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][399] = float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    with LLM(folder, kv_cache_tokens=16) as llm:
+        (before,) = llm.generate([1, 2], max_tokens=3, temperature=0, logprobs=0)
+        with pytest.raises(GenerationError, match="not finite"):
+            llm.generate([399] * 10)
+        assert llm.generate([1, 2], max_tokens=3, temperature=0, logprobs=0) == [before]
+
+
+def test_a_lease_is_renewed_while_the_receiver_lives_and_expires_when_it_does_not(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    flags = [*HANDOFF_FLAGS, "--lease-seconds", 1, "--no-enable-prefix-caching"]
+    with Server(tiny("llama"), *flags, env=plants.env) as server, ThreadPoolExecutor(1) as pool:
+        undisturbed, decoder = stream(server), workers(server)["decode-0"]["pid"]
+        plants.turn_on("hold-copy")
+        disturbed = pool.submit(stream, server)
+        plants.reached("copy")
+        with pytest.raises(TimeoutError):
+            disturbed.result(timeout=2.5)
+        assert counter(server, "leases_expired") == 0
+        os.kill(decoder, signal.SIGSTOP)
+        wait_until(lambda: counter(server, "leases_expired"))
+        assert workers(server)["prefill-0"]["pools"]["full"]["used"] == 0
+        plants.clear()
+        os.kill(decoder, signal.SIGCONT)
+        assert disturbed.result() == undisturbed
+        assert [counter(server, name, "decode-0") for name in ("handoffs_in", "prefill_tokens")] == [1, 1 + len(PROMPT)]

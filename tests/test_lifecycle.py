@@ -1,0 +1,91 @@
+"""How the server idles, reports its health and ends."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from support.engines import HANDOFF_FLAGS, Server, random_prompt, wait_until, workers
+from support.planting import Plants
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def refuses_work(server):
+    try:
+        return server.post([1], max_tokens=0).status_code == 503
+    except httpx.TransportError:
+        return True
+
+
+def test_sigterm_finishes_running_work_and_refuses_more(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    with Server(tiny("llama"), *HANDOFF_FLAGS, env=plants.env) as server, ThreadPoolExecutor(1) as pool:
+        children = psutil.Process(server.process.pid).children()
+        plants.turn_on("hold-copy")
+        running = pool.submit(server.complete, random_prompt(50))
+        plants.reached("copy")
+        server.process.terminate()
+        wait_until(lambda: refuses_work(server))
+        plants.clear()
+        assert running.result()["finish_reason"] == "length"
+        assert server.process.wait(30) == 0
+        assert [has_ended(child) for child in children] == [True, True]
+
+
+def test_work_that_outlasts_the_deadline_gets_an_error_event(tiny):
+    with Server(tiny("mamba2"), "--shutdown-timeout", 0) as server:
+        settings = {"max_tokens": 30_000, "extra_body": {"ignore_eos": True}}
+        chunks = server.openai.completions.create(model="m", prompt="The", stream=True, **settings)
+        next(chunks)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shut down"):
+            for chunk in chunks:
+                assert chunk.choices[0].finish_reason is None
+        assert server.process.wait(30) == 0
+
+
+def test_a_killed_server_leaves_no_process_or_shared_memory(tiny):
+    named_memory = set(os.listdir("/dev/shm"))
+    with Server(tiny("llama"), *HANDOFF_FLAGS) as server:
+        server.complete(random_prompt(50))
+        children = psutil.Process(server.process.pid).children()
+        children[0].suspend()
+        server.process.kill()
+        wait_until(lambda: all(map(has_ended, children)))
+    assert set(os.listdir("/dev/shm")) <= named_memory
+
+
+def test_health_follows_progress(tiny):
+    with Server(tiny("llama")) as server:
+        os.kill(workers(server)["both-0"]["pid"], signal.SIGSTOP)
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert workers(server)["both-0"]["state"] == "stuck"
+        wait_until(lambda: server.http.get("/health").status_code == 200)
+        assert "did not answer" in server.log
+        assert server.complete([1, 2, 3])["finish_reason"] == "length"
+
+
+def test_idle_workers_never_wake(tiny):
+    with Server(tiny("llama"), *HANDOFF_FLAGS, "--threads", 2) as server:
+        server.complete(random_prompt(50))
+        threads = [
+            psutil.Process(t.id) for child in psutil.Process(server.process.pid).children() for t in child.threads()
+        ]
+
+        def slept_through_a_second():
+            before = [(thread.num_ctx_switches(), thread.cpu_times()) for thread in threads]
+            time.sleep(1.2)
+            return before == [(thread.num_ctx_switches(), thread.cpu_times()) for thread in threads]
+
+        wait_until(slept_through_a_second)

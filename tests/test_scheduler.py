@@ -1,0 +1,171 @@
+"""The scheduler and the cache, over every kind of state, with the simulator's model of hashes."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.cache.cache import Cache
+from baton.core.request import Request
+from baton.core.state import StateSpec
+from baton.scheduler.scheduler import Scheduler
+from baton.scheduler.sequence import Phase
+from baton.sim.model import lone_run, run_step
+
+MIXES = [("full",), ("window",), ("state",), ("full", "window"), ("full", "state"), ("full", "window", "state")]
+
+
+class Bench:
+    def __init__(self, kinds, page_tokens=4, window=8, step_tokens=64, full=100, window_pages=100, state=20):
+        self.spec = StateSpec(page_tokens, dict.fromkeys(kinds, 1), window if "window" in kinds else 0)
+        self.cache = Cache(self.spec, {"full": full, "window": window_pages, "state": state})
+        self.scheduler = Scheduler(self.cache, 8, step_tokens)
+        self.memory, self.answers, self.finished = {}, {}, []
+
+    def add(self, tokens, output=1):
+        sequence = self.scheduler.add(str(len(self.answers)), Request(list(tokens), len(tokens), len(tokens) + output))
+        self.answers[sequence] = []
+        return sequence
+
+    def step(self):
+        plan = self.scheduler.schedule().plan
+        assert 0 < sum(span.length for span in plan) <= self.scheduler.step_tokens
+        for sequence, tokens, finish in self.scheduler.apply(run_step(self.spec, self.memory, plan)):
+            self.answers[sequence] += tokens
+            if finish:
+                assert self.answers[sequence] == lone_run(self.spec, sequence.request)
+                self.finished.append(sequence)
+        self.cache.audit(self.scheduler.holdings())
+        return plan
+
+    def drain(self):
+        while self.scheduler.sequences:
+            self.step()
+        assert not any(pool.used for pool in self.cache.pools.values())
+
+    def hit(self, tokens, output=1):
+        sequence = self.add(tokens, output)
+        self.drain()
+        return sequence.cached_tokens
+
+
+@given(
+    kinds=st.sampled_from(MIXES),
+    page_tokens=st.integers(1, 5),
+    window=st.integers(1, 11),
+    step_tokens=st.integers(1, 20),
+    spare=st.integers(0, 3),
+    moves=st.lists(
+        st.one_of(
+            st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=20), st.integers(1, 10)), st.integers(-3, 5)
+        ),
+        max_size=30,
+    ),
+)
+def test_any_traffic_gets_lone_answers_from_the_smallest_pools(kinds, page_tokens, window, step_tokens, spare, moves):
+    spec = StateSpec(page_tokens, {}, window)
+    sizes = {"full": spec.pages_for(30) + spare, "window_pages": spec.window_span_pages + spare, "state": 1 + spare}
+    bench = Bench(kinds, page_tokens, window, step_tokens, **sizes)
+    for move in moves:
+        live = list(bench.scheduler.sequences.values())
+        if isinstance(move, tuple):
+            bench.add(*move)
+        elif live and move < 0:
+            bench.scheduler.end(live[move % len(live)])
+        elif live:
+            bench.step()
+    bench.drain()
+
+
+def test_memory_is_taken_as_a_sequence_grows():
+    bench = Bench(["full"])
+    bench.add(range(6), output=300)
+    bench.step()
+    assert bench.cache.pools["full"].used == 2
+
+
+def test_a_large_request_is_not_starved_by_small_ones():
+    bench = Bench(["full"], full=10)
+    bench.add([1] * 8, output=5)
+    large = bench.add([2] * 38)
+    for step in range(8):
+        bench.add([3, step], output=5)
+        bench.step()
+    assert bench.finished[1] is large
+
+
+def test_sequences_take_turns_when_they_outnumber_the_budget():
+    bench = Bench(["full"], step_tokens=3)
+    for token in range(3):
+        bench.add([token], output=50)
+    bench.step()
+    bench.scheduler.step_tokens = 1
+    assert [bench.step()[0].sequence_id for _ in range(6)] == list("012012")
+
+
+def test_pressure_revokes_a_reservation_before_it_preempts():
+    bench = Bench(["full"], full=5)
+    first, second, imported = bench.add([1] * 4, output=8), bench.add([2] * 4, output=4), bench.add([3] * 12)
+    imported.max_own_prefill = 0
+    bench.step()
+    assert imported.phase is Phase.RESERVED
+    bench.step()
+    assert (first.phase, second.phase, imported.phase) == (Phase.RUNNING, Phase.RUNNING, Phase.WAITING)
+    assert bench.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("kinds", MIXES)
+def test_equal_prompts_that_arrive_together_are_computed_once(kinds):
+    bench = Bench(kinds, step_tokens=16)
+    for _ in range(4):
+        bench.add(range(42))
+    bench.drain()
+    assert bench.scheduler.prefill_tokens == 42 + 3 * 2
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    bench = Bench(["full"], full=10)
+    bench.hit(range(33))
+    bench.hit(range(100, 116))
+    assert bench.hit(range(33)) == 24
+
+
+def test_a_prefix_whose_window_is_gone_is_not_resumed_from():
+    bench = Bench(["full", "window"], window_pages=4, step_tokens=4)
+    bench.hit(range(41))
+    assert bench.hit([*range(41), 7, 7, 7]) == 40
+    assert bench.hit([*range(20), 7]) == 0
+
+
+def test_pages_that_left_the_window_stay_reusable():
+    bench = Bench(["window"], step_tokens=4)
+    bench.hit(range(61))
+    assert bench.cache.pools["window"].peak <= 3
+    assert bench.hit([*range(20), 7]) == 20
+
+
+def test_a_hit_is_a_length_that_every_kind_accepts():
+    """The window could resume at 20 and the recurrent state at 40, but only 12 suits both."""
+    bench = Bench(["window", "state"])
+    bench.hit(range(13))
+    longer = bench.add(range(41))
+    bench.drain()
+    windows = bench.cache.pools["window"]
+    windows.unpublish(windows.lookup(longer.keys[9]))
+    assert bench.hit(range(42)) == 12
+
+
+def test_recurrent_state_is_saved_at_the_ends_and_at_branch_points_only():
+    bench, system = Bench(["state"]), list(range(100, 142))
+    first = bench.add([*system, *range(20)], output=30)
+    bench.drain()
+    assert bench.cache.pools["state"].cached == 2
+    assert bench.hit([*first.tokens, 1, 2, 3]) == 88
+    assert [bench.hit([*system, *[question] * 20]) for question in (7, 8, 9)] == [0, 40, 40]
+
+
+def test_a_lack_of_slots_delays_admission_only():
+    bench = Bench(["state"], state=2)
+    for token in range(6):
+        bench.add([token] * 3, output=12)
+    assert [len(bench.step()) for _ in range(36)] == [2] * 36
+    assert len(bench.finished) == 6

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton import SamplingParams
+from baton.core.request import Request, Token
+from baton.text.reply import Reply
+from baton.text.stops import StopFilter
+from baton.text.tokenizer import Tokenizer
+from support.checkpoints import VOCAB_SIZE
+
+WORDS = st.text("ab", min_size=1, max_size=4)
+
+
+@given(pieces=st.lists(WORDS, max_size=8), stops=st.lists(WORDS, max_size=3))
+def test_stop_strings_match_a_search_of_the_whole_text(pieces, stops):
+    stop_filter, sent, text = StopFilter(stops), "", ""
+    for piece in pieces:
+        sent, text = sent + stop_filter.feed(piece), text + piece
+        if found := [text.index(stop) for stop in stops if stop in text]:
+            assert (stop_filter.stopped, sent) == (True, text[: min(found)])
+            return
+        # Text is held back only while it could still become a stop string.
+        assert sent == text or any(stop.startswith(text[len(sent) :]) for stop in stops)
+    assert (stop_filter.stopped, sent + stop_filter.flush()) == (False, text)
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(tiny("llama")), tokenizers.Tokenizer.from_file(str(tiny("llama") / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """In the manner of Llama 2, Mistral and Gemma: a BOS, spaces as ▁, and bytes for what the vocabulary lacks."""
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    model = tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return Tokenizer(folder, "{{ bos_token }}{{ messages[0].content }}")
+
+
+def streamed(tokenizer, prompt, output, prompt_text=None):
+    request = Request(prompt, len(prompt), len(prompt) + len(output))
+    reply = Reply(tokenizer, request, SamplingParams(echo=prompt_text is not None), prompt_text)
+    return "".join(reply.take([Token(token)], ended=False).text for token in output) + reply.take([], ended=True).text
+
+
+@given(output=st.lists(st.integers(0, VOCAB_SIZE - 1), max_size=20))
+def test_any_tokens_stream_as_the_library_decodes_them(byte_level, output):
+    ours, library = byte_level
+    assert streamed(ours, ours.encode("The"), output) == library.decode(output)
+
+
+@given(text=st.text("ab é🦜\n", max_size=12))
+def test_sentencepiece_keeps_spaces_and_joins_bytes(sentencepiece, text):
+    tokens = sentencepiece.encode(f"a {text}")
+    assert streamed(sentencepiece, tokens[:2], tokens[2:]) == f" {text}"
+    assert streamed(sentencepiece, tokens[:2], tokens[2:], "a") == f"a {text}"
+
+
+def test_a_character_may_begin_in_the_prompt(byte_level):
+    tokens = byte_level[0].encode("a🦜b")
+    assert streamed(byte_level[0], tokens[:3], tokens[3:]) == "🦜b"
+
+
+def test_a_chat_prompt_has_one_bos(sentencepiece):
+    assert (
+        sentencepiece.encode("a").count(0)
+        == sentencepiece.encode_chat([{"role": "user", "content": "a"}]).count(0)
+        == 1
+    )

@@ -1,0 +1,114 @@
+import asyncio
+import contextlib
+import os
+import socket
+
+import pytest
+import uvloop
+
+from baton.backends.cpu.memory import SharedMemory
+from baton.handoff.messages import Peer, Renew
+from baton.transport import handshake
+from baton.transport.pages import PoolMemory
+from baton.transport.peers import Peers
+
+UNIT_BYTES = 3 << 20
+UNITS = [("full", 0), ("state", 0), ("full", 1)]
+pytestmark = pytest.mark.parametrize("transport", ["shm", "tcp"])
+
+
+class End:
+    def __init__(self, name, transport, secret=b"secret"):
+        self.memory = {kind: SharedMemory.create(kind, 4 * UNIT_BYTES) for kind in ("state", "full")}
+        self.pools = {
+            kind: PoolMemory(memory.fd, memory.bytes.data, UNIT_BYTES) for kind, memory in self.memory.items()
+        }
+        self.events = asyncio.Queue()
+        self.peers = Peers(
+            name,
+            secret,
+            transport,
+            self.pools,
+            on_message=lambda peer, message: self.events.put_nowait((peer, message)),
+            on_lost=self.events.put_nowait,
+            locate=lambda transfer, units: [3, 1, 0] if transfer == "held" else None,
+        )
+
+
+def run(transport, scenario, secret=b"secret"):
+    async def main():
+        sender, receiver = End("p", transport), End("d", transport, secret)
+        for pool in sender.pools.values():
+            pool.data[:] = os.urandom(len(pool.data))
+        receiver.peers.send(sender.peers.address, Renew("t"))
+        try:
+            await asyncio.wait_for(scenario(sender, receiver), 30)
+        finally:
+            await sender.peers.close()
+            await receiver.peers.close()
+
+    uvloop.run(main())
+
+
+def test_messages_and_pages_arrive(transport):
+    async def scenario(sender, receiver):
+        assert await sender.events.get() == (Peer("d"), Renew("t"))
+        sender.peers.send(Peer("d"), Renew("back"))
+        assert await receiver.events.get() == (sender.peers.address, Renew("back"))
+        with pytest.raises(ConnectionError, match="no longer holds"):
+            await receiver.peers.pull(sender.peers.address, "freed", UNITS, [0, 0, 2])
+        await receiver.peers.pull(sender.peers.address, "held", UNITS, [0, 0, 2])
+        for (kind, _), source, destination in zip(UNITS, [3, 1, 0], [0, 0, 2], strict=True):
+            assert bytes(receiver.pools[kind].unit(destination)) == bytes(sender.pools[kind].unit(source))
+        assert not any(receiver.pools["full"].unit(1))
+        await sender.peers.close()
+        assert await receiver.events.get() == "p"
+
+    run(transport, scenario)
+
+
+def test_a_cancelled_copy_writes_nothing_more(transport):
+    async def scenario(sender, receiver):
+        memory = receiver.memory["full"].bytes
+        copy = asyncio.create_task(receiver.peers.pull(sender.peers.address, "held", UNITS, [0, 0, 2]))
+        while not memory[:64].any():  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        copy.cancel()
+        await asyncio.wait([copy])
+        assert copy.cancelled()
+        memory[:] = 0
+        await receiver.peers.pull(sender.peers.address, "held", UNITS, [1, 1, 3])
+        assert not memory[:UNIT_BYTES].any()
+        assert not memory[2 * UNIT_BYTES : 3 * UNIT_BYTES].any()
+        assert bytes(receiver.pools["full"].unit(3)) == bytes(sender.pools["full"].unit(0))
+
+    run(transport, scenario)
+
+
+def test_a_wrong_secret_gets_nothing(transport):
+    async def scenario(sender, receiver):
+        with pytest.raises(OSError, match="different secret"):
+            await receiver.peers.pull(sender.peers.address, "held", UNITS, [0, 0, 2])
+        assert await receiver.events.get() == "p"
+        assert sender.events.empty()
+
+    run(transport, scenario, secret=b"guess")
+
+
+@pytest.mark.parametrize("greeting", [b"GET / HTTP/1.1\r\n\r\n", b"baton" + bytes([handshake.PROTOCOL_VERSION + 1])])
+def test_strangers_are_dropped_and_harm_nobody(transport, greeting):
+    async def scenario(sender, receiver):
+        loop, address = asyncio.get_running_loop(), sender.peers.address
+        with socket.socket(socket.AF_UNIX if transport == "shm" else socket.AF_INET) as stranger:
+            stranger.connect(address.unix_address if transport == "shm" else address.tcp_address)
+            stranger.sendall(greeting)
+            stranger.setblocking(False)
+            heard = b""
+            with contextlib.suppress(ConnectionResetError):
+                while more := await loop.sock_recv(stranger, 100):
+                    heard += more
+        # The greeting and its nonce at most, and never a proof of the secret.
+        assert len(heard) <= 22
+        await receiver.peers.pull(address, "held", UNITS, [0, 0, 2])
+
+    run(transport, scenario)

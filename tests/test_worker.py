@@ -1,0 +1,151 @@
+"""A worker's logic, event by event, for orders and clocks that real processes cannot be made to show."""
+
+import pytest
+from msgspec.structs import replace
+
+from baton.core.request import Request
+from baton.core.state import StateSpec
+from baton.handoff.control import Cancel, Hello, Report, Submit
+from baton.handoff.messages import Commit, Confirm, Peer, Prefill, Progress, Refuse, Release, Renew, Send
+from baton.router.router import Expel, Router
+from baton.sim.model import run_step
+from baton.worker.actions import Exit, RunStep, StartCopy, StopCopy, Warn
+from baton.worker.config import WorkerConfig
+from baton.worker.worker import Worker
+
+SPEC = StateSpec(4, {"full": 1})
+FINGERPRINT = {"weights": "a", "dtype": "bfloat16", "layout": "4"}
+CONFIG = WorkerConfig(SPEC, FINGERPRINT, {"full": 8}, 32, 4, 64, max_local_prefill=0, lease_s=10)
+OTHER, TOKENS = Peer("other"), list(range(21))
+PREFILL = Prefill("t", TOKENS, FINGERPRINT)
+
+
+def only(kind, actions):
+    return [action for action in actions if isinstance(action, kind)]
+
+
+def sent(actions):
+    return [send.message for send in only(Send, actions)]
+
+
+def outputs(actions):
+    return [output for report in only(Report, actions) for output in report.outputs]
+
+
+def finish_step(worker, actions, now=0):
+    (step,) = only(RunStep, actions)
+    return worker.step_done(run_step(SPEC, {}, step.plan), now)
+
+
+def submit(worker, name, tokens, senders=(), now=0):
+    return worker.from_router(Submit(name, Request(tokens, len(tokens), len(tokens) + 1), list(senders)), now)
+
+
+def used(worker):
+    worker.audit()
+    return worker.status().pools["full"].used
+
+
+def exporting():
+    worker = Worker("p", CONFIG)
+    finish_step(worker, worker.from_peer(OTHER, PREFILL, 0))
+    return worker
+
+
+def quarantining():
+    """Its request was cancelled under a copy of five pages that does not stop."""
+    worker = Worker("d", CONFIG)
+    (prefill,) = sent(submit(worker, "dead", TOKENS, [OTHER]))
+    assert only(StartCopy, worker.from_peer(OTHER, Progress(prefill.transfer, 20, 0, 10), 0))
+    assert only(StopCopy, worker.from_router(Cancel("dead"), 0))
+    assert used(worker) == 5
+    return worker, prefill.transfer
+
+
+def test_a_release_may_overtake_its_request():
+    worker = Worker("p", CONFIG)
+    worker.from_peer(OTHER, Release("t"), 0)
+    assert sent(worker.from_peer(OTHER, PREFILL, 0)) == [Refuse("t", "it was released")]
+    assert not worker.needs_ticks
+
+
+def test_a_repeated_commit_gets_the_same_answer():
+    worker = exporting()
+    assert [sent(worker.from_peer(OTHER, message, 1)) for message in (Commit("t"), Commit("t"), PREFILL)] == [
+        [Confirm("t")]
+    ] * 3
+    assert (used(worker), worker.status().counters.handoffs_out) == (0, 1)
+
+
+def test_a_commit_after_the_lease_is_refused_even_before_the_clock_ticks():
+    worker = exporting()
+    worker.from_peer(OTHER, Renew("t"), 9)
+    assert not sent(worker.tick(0, 18))
+    assert sent(worker.from_peer(OTHER, Commit("t"), 19)) == [Refuse("t", "its lease expired")]
+    assert used(worker) == 0
+    assert worker.exports.locate("t", [("full", 0)]) is None
+
+
+def test_only_finished_pages_of_an_export_can_be_read():
+    worker = Worker("p", replace(CONFIG, step_tokens=6))
+    finish_step(worker, worker.from_peer(OTHER, PREFILL, 0))
+    assert worker.exports.locate("t", [("full", 0)]) == [0]
+    for unit in [("full", 1), ("full", -1), ("full", 99), ("state", 0)]:
+        assert worker.exports.locate("t", [unit]) is None
+
+
+@pytest.mark.parametrize("field", FINGERPRINT)
+def test_workers_that_differ_refuse_to_pair_and_name_the_field(field):
+    theirs, worker = FINGERPRINT | {field: "other"}, Worker("p", CONFIG)
+    refusal = sent(worker.from_peer(OTHER, Prefill("t", TOKENS, theirs), 0))[-1]
+    assert f"differ in {field}" in refusal.reason
+    router = Router(10)
+    assert not router.join("a", "decode", Hello(OTHER, FINGERPRINT, 32, 4, worker.status()))
+    assert router.join("b", "prefill", Hello(OTHER, theirs, 32, 4, worker.status())) == [Expel("b", refusal.reason)]
+
+
+def test_renewal_never_extends_the_wait_for_a_start_and_that_wait_is_no_hang():
+    worker = Worker("d", CONFIG)
+    (prefill,) = sent(submit(worker, "a", TOKENS, [OTHER]))
+    submit(worker, "behind", TOKENS[::-1])
+    for second in range(1, 60):
+        worker.from_peer(OTHER, Progress(prefill.transfer, 0, 0, 10), second)
+        assert worker.tick(0, second) == [Send(OTHER, Renew(prefill.transfer))]
+    actions = worker.tick(0, 60)
+    assert sent(actions) == [Release(prefill.transfer)]
+    assert [(span.sequence_id, span.length) for span in only(RunStep, actions)[0].plan] == [("a", 21)]
+
+
+def test_quarantined_pages_come_back_when_the_copy_is_known_dead():
+    worker, transfer = quarantining()
+    assert not only(RunStep, submit(worker, "next", TOKENS))
+    finish_step(worker, worker.copy_done(transfer, None, 1))
+    assert used(worker) == 0
+
+
+def test_the_watchdog_cancels_only_the_blocker():
+    worker, _ = quarantining()
+    submit(worker, "large", TOKENS)
+    submit(worker, "small", [1, 2])
+    assert [bool(worker.tick(0, now)) for now in (0, 9, 11, 29)] == [False, False, True, False]
+    assert worker.status().stuck
+    actions = worker.tick(0, 30)
+    assert "request large is cancelled: it blocked the worker" in only(Warn, actions)[0].text
+    assert [(o.attempt, o.finish) for o in outputs(actions)] == [("large", "error"), ("small", None)]
+    assert [(o.attempt, o.finish) for o in outputs(finish_step(worker, actions, 30))] == [("small", "length")]
+    assert not worker.status().stuck
+
+
+def test_cancelling_again_and_again_is_not_progress():
+    worker, _ = quarantining()
+    for index in range(5):
+        submit(worker, f"large{index}", TOKENS)
+    actions = [action for now in range(95) for action in worker.tick(0, now)]
+    assert [type(action) for action in only(Warn | Exit, actions)] == [Warn, Warn, Exit]
+
+
+def test_a_slow_step_is_waited_for_but_a_stuck_one_is_not():
+    worker = Worker("d", CONFIG)
+    submit(worker, "a", TOKENS)
+    assert not any(worker.tick(now, now) for now in range(1, 1000))
+    assert only(Exit, [action for now in range(1000, 1031) for action in worker.tick(999, now)])
