@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(baton LANGUAGES CXX)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Baton runs on Linux only")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -25,12 +29,13 @@ endfunction()
 # Oldest instruction set first: the linker keeps the first copy of an inline function that several of them use.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
-else()
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernels(baseline)
-endif()
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   add_kernels(avx2 -march=haswell -mtune=znver2)
   add_kernels(avx512 -march=skylake-avx512 -mprefer-vector-width=512)
+  add_kernels(avx512vnni -march=cascadelake -mprefer-vector-width=512)
+else()
+  message(FATAL_ERROR "Baton has kernels for x86-64 and 64-bit Arm, not for ${CMAKE_SYSTEM_PROCESSOR}")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION baton/backends/cpu)

@@ -24,9 +24,9 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def run(isa, x, ops, *, chunk=None, threads=2, page_tokens=16, company=0):
+def run(isa, x, ops, *, chunk=None, threads=2, page_tokens=16, company=0, int8=False):
     """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in pools that are full of NaN."""
-    builder = GraphBuilder()
+    builder = GraphBuilder(int8=int8)
     out = ops(builder, builder.embed(Weight.constant(x)))
     graph = builder.finish(builder.select(out))
     pages, chunk = -(-len(x) // page_tokens), chunk or len(x)
@@ -178,3 +178,26 @@ def test_scan(isa, heads, dim, groups, size):
         return g.scan(*rows.split(*widths), **weights, state_size=size, dt_limits=(0.1, 1.5))
 
     check(isa, x, ops, np.array(expected))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "gated"), [(1, 1, 1, False), (23, 131, 76, True), (150, 640, 40, False)]
+)
+def test_int8(isa, rows, inputs, outputs, gated):
+    x, matrix = (
+        normal(rows, inputs) * np.logspace(-1, 0, rows, dtype=np.float32)[:, None],
+        normal(outputs, inputs, seed=1),
+    )
+    matrix *= np.logspace(-2, -1, inputs, dtype=np.float32)
+    x[-1], matrix[-1] = 0, 0
+    blocks = np.pad(matrix, ((0, 0), (0, -inputs % 64))).reshape(outputs, -1, 64)
+    scales = (((np.abs(blocks).max(-1, keepdims=True) / np.float32(127)).view(np.uint32) + 0xFFFF) >> 16 << 16).view(
+        np.float32
+    )
+    rounded = (np.rint(blocks * (1 / np.maximum(scales, 1e-30))) * scales).reshape(outputs, -1)[:, :inputs]
+    row_scales = np.abs(x).max(-1, keepdims=True) / np.float32(32767)
+    y = (np.rint(x * (1 / np.maximum(row_scales, 1e-30))) * row_scales).astype(float) @ rounded.T
+    assert np.linalg.norm(y - x @ matrix.T) <= 0.01 * np.linalg.norm(y)
+    expected = silu(y[:, : outputs // 2]) * y[:, outputs // 2 :] if gated else y
+    settings = {"gated": gated, "activation": "silu" if gated else "none"}
+    check(isa, x, lambda g, rows: g.linear(rows, Weight.constant(matrix), **settings), expected, int8=True)

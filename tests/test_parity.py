@@ -7,8 +7,9 @@ import pytest
 import transformers
 
 from baton import LLM
+from baton.bench.prompts import STORY
 from baton.models.hub import find_model
-from support.checkpoints import CONFIGS, REAL_MODEL, STORY, WINDOW, edit_json, reference_logprobs
+from support.checkpoints import CONFIGS, REAL_MODEL, WINDOW, edit_json, reference_logprobs
 from support.engines import random_prompt
 
 # The promise is 0.01. The small models are held to less, because a wrong scale can hide below that.
@@ -47,3 +48,11 @@ def test_the_check_sees_a_window_that_is_off_by_one(tiny, copy_of):
     folder = copy_of("mistral")
     edit_json(folder / "config.json", sliding_window=WINDOW + 1)
     assert mean_error(folder, random_prompt(300), tiny("mistral")) > PROMISED
+
+
+def test_int8_keeps_perplexity_within_a_percent():
+    def perplexity(**options):
+        with LLM(REAL_MODEL, **options) as llm:
+            return np.exp(-np.mean(llm.generate(STORY, max_tokens=0, echo=True, logprobs=0)[0].logprobs[1:]))
+
+    assert 0 < abs(perplexity(quantization="int8") / perplexity() - 1) < 0.01

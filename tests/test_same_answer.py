@@ -69,3 +69,28 @@ def test_handed_off(case, transport):
         assert counter(llm, "prefill_tokens", "decode-0") == 2 * len(prompts)
         assert counter(llm, "handoffs_failed") == 0
         assert is_idle(llm)
+
+
+@pytest.mark.parametrize("layout", [{}, HANDOFF])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3"])
+def test_speculation(tiny, name, layout):
+    # The random models fall into loops when they are greedy or nearly so, which gives the drafts something to find.
+    prompts = [random_prompt(length) * 3 for length in (1, 5, 30)]
+    answers = []
+    for options in ({}, {"speculative_tokens": 6, "kv_cache_tokens": 400, **layout}):
+        with LLM(tiny(name), **options) as llm:
+            runs = [llm.generate(prompts, SEEDED, max_tokens=300, temperature=heat) for heat in (0, 0.15)]
+            answers.append([answer(completion) for run in runs for completion in run])
+            assert is_idle(llm)
+            drafted, accepted = counter(llm, "drafted_tokens"), counter(llm, "accepted_tokens")
+    assert answers[0] == answers[1]
+    assert 0 < accepted < drafted
+
+
+@pytest.mark.parametrize("name", ["gpt2", "granite"])
+def test_int8(tiny, name):
+    prompts = [random_prompt(length) for length in LENGTHS]
+    with LLM(tiny(name), quantization="int8", threads=1, enable_prefix_caching=False) as llm:
+        alone = [answer(llm.generate(prompt, params)[0]) for params in (GREEDY, SEEDED) for prompt in prompts]
+    with LLM(tiny(name), quantization="int8", threads=2, max_num_batched_tokens=11, **HANDOFF) as llm:
+        assert together(llm, prompts) == alone

@@ -1,5 +1,7 @@
 """The scheduler and the cache, over every kind of state, with the simulator's model of hashes."""
 
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 from baton.cache.cache import Cache
 from baton.core.request import Request
 from baton.core.state import StateSpec
+from baton.scheduler.drafts import Drafter
+from baton.scheduler.pacing import Pacer
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Phase
 from baton.sim.model import lone_run, run_step
@@ -15,10 +19,11 @@ MIXES = [("full",), ("window",), ("state",), ("full", "window"), ("full", "state
 
 
 class Bench:
-    def __init__(self, kinds, page_tokens=4, window=8, step_tokens=64, full=100, window_pages=100, state=20):
+    def __init__(self, kinds, page_tokens=4, window=8, step_tokens=64, full=100, window_pages=100, state=20, drafts=0):
+        self.pacer = Pacer(0.1, math.inf)
         self.spec = StateSpec(page_tokens, dict.fromkeys(kinds, 1), window if "window" in kinds else 0)
         self.cache = Cache(self.spec, {"full": full, "window": window_pages, "state": state})
-        self.scheduler = Scheduler(self.cache, 8, step_tokens)
+        self.scheduler = Scheduler(self.cache, 8, step_tokens, self.pacer, 0 if "state" in kinds else drafts)
         self.memory, self.answers, self.finished = {}, {}, []
 
     def add(self, tokens, output=1):
@@ -64,7 +69,7 @@ class Bench:
 def test_any_traffic_gets_lone_answers_from_the_smallest_pools(kinds, page_tokens, window, step_tokens, spare, moves):
     spec = StateSpec(page_tokens, {}, window)
     sizes = {"full": spec.pages_for(30) + spare, "window_pages": spec.window_span_pages + spare, "state": 1 + spare}
-    bench = Bench(kinds, page_tokens, window, step_tokens, **sizes)
+    bench = Bench(kinds, page_tokens, window, step_tokens, **sizes, drafts=spare)
     for move in moves:
         live = list(bench.scheduler.sequences.values())
         if isinstance(move, tuple):
@@ -169,3 +174,44 @@ def test_a_lack_of_slots_delays_admission_only():
         bench.add([token] * 3, output=12)
     assert [len(bench.step()) for _ in range(36)] == [2] * 36
     assert len(bench.finished) == 6
+
+
+def test_a_short_prompt_does_not_wait_behind_long_ones():
+    bench = Bench(["full"], step_tokens=16, full=400)
+    for token in range(3):
+        bench.add([token] * 300)
+    bench.step()
+    short = bench.add([9] * 12)
+    bench.step()
+    bench.step()
+    assert bench.finished == [short]
+
+
+def test_a_long_prompt_keeps_half_the_budget_under_a_flood_of_short_ones():
+    bench = Bench(["full"], step_tokens=32, full=400)
+    long = bench.add([1] * 300)
+    for step in range(24):
+        for copy in range(3):
+            bench.add([2 + copy, step] * 8)
+        bench.step()
+    assert long in bench.finished
+
+
+@pytest.mark.parametrize("seconds_per_token", [0.001, 0.004])
+def test_chunks_follow_the_measured_cost_only_while_there_are_streams(seconds_per_token):
+    bench = Bench(["full"], step_tokens=200, full=1000)
+    stream = bench.add([1], output=99)
+    bench.add([2] * 3000)
+    for _ in range(20):
+        plan = bench.step()
+        duration_s = 0.02 + seconds_per_token * sum(span.length for span in plan)
+        bench.pacer.observe(plan, duration_s)
+    assert 0.07 < duration_s < 0.1
+    bench.scheduler.end(stream)
+    assert bench.step()[0].length == 200
+
+
+def test_drafts_grow_with_the_match():
+    text = [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    assert [Drafter().draft([*text, 0, *text[:copied]], 3) for copied in (2, 3, 4, 6)] == [[], [4], [5, 6], [7, 8, 9]]
+    assert Drafter().draft([1, 2] * 5, 5) == [1, 2, 1, 2, 1]

@@ -7,8 +7,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from baton.bench.prompts import STORY
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STORY = (Path(__file__).parent / "story.txt").read_text()
 VOCAB_SIZE = 400
 WINDOW = 40
 TEMPLATE = (

@@ -33,8 +33,7 @@ class _Writer:
     async def chunks(self, include_usage: bool) -> AsyncIterator[Json]:
         header = {**self._header, "object": self.chunk_object, **({"usage": None} if include_usage else {})}
         async for index, delta in self._generation.deltas():
-            if delta.text or delta.finish or self._with_logprobs:
-                yield {**header, "choices": [self._choice(index, delta, streamed=True)]}
+            yield {**header, "choices": [self._choice(index, delta, streamed=True)]}
         if include_usage:
             yield {**header, "choices": [], "usage": self._usage()}
 

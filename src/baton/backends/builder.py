@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from baton.backends import graph as ops
 from baton.backends.graph import Activation, Graph, Op, Pool, Rows, WeightId, WeightSpec
 from baton.backends.weight import DType, Weight
@@ -14,10 +16,11 @@ _STATE_BYTES = 4
 class GraphBuilder:
     """Where a call takes `add_to`, its result is added to those rows, which are returned."""
 
-    def __init__(self, dtype: DType | None = None) -> None:
-        """`dtype` is what matrices are converted to; None keeps their stored type."""
+    def __init__(self, dtype: DType | None = None, int8: bool = False) -> None:
+        """`dtype` is what matrices are converted to; None keeps their stored type. `int8` is for products' matrices."""
         self.weights: list[Weight] = []
         self._dtype = dtype
+        self._int8 = int8
         self._specs: list[WeightSpec] = []
         self._ids: dict[Weight, WeightId] = {}
         self._buffer_widths: list[int] = []
@@ -62,6 +65,8 @@ class GraphBuilder:
     ) -> Rows:
         out = add_to or self._rows(matrix.shape[0] // (2 if gated else 1))
         weights = self._id(matrix, "gated" if gated else "matrix"), self._optional_id(bias)
+        if self._int8:
+            self._specs[weights[0]] = replace(self._specs[weights[0]], dtype="float32", int8=True)
         return self._add(ops.Linear(out, x, *weights, activation, add_to is not None, scale))
 
     def rope_angles(self, frequencies: Weight, scale: float = 1.0) -> Rows:

@@ -5,6 +5,7 @@ A graph holds no values, so it can be sent to a worker, and every backend runs t
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -35,6 +36,8 @@ class WeightSpec(Struct, frozen=True):
     dtype: DType
     # A matrix is [outputs][inputs], and a gated one has its gate's rows before its up rows. The rest stay in fp32.
     use: Literal["matrix", "gated", "plain"]
+    # Read as `dtype`, but kept in 8 bits with a scale for each block of inputs.
+    int8: bool = False
 
 
 class _Op(Struct, frozen=True, tag=True):
@@ -151,6 +154,13 @@ class Graph(Struct, frozen=True):
     @property
     def window_tokens(self) -> int:
         return max((op.window_tokens for op in self.body if isinstance(op, Attention)), default=0)
+
+    @property
+    def tokens_per_doubling(self) -> float:
+        """At this much context, a token's attention takes as many multiply-adds as its matrices."""
+        matrices = sum(math.prod(self.weights[op.matrix].shape) for op in self.body if isinstance(op, Linear))
+        attention = sum(2 * op.q.width for op in self.body if isinstance(op, Attention) and not op.window_tokens)
+        return matrices / attention if attention else math.inf
 
     def unit_bytes(self, page_tokens: int) -> dict[Pool, int]:
         return {pool: size if pool == "state" else size * page_tokens for pool, size in self.state_bytes.items()}

@@ -1,9 +1,10 @@
 """Parses the command line, and turns a failure into one line and an exit status."""
 
 import logging
+import resource
 import sys
 
-from baton.cli import serve
+from baton.cli import bench, serve
 from baton.core.errors import BatonError
 from baton.serve.options import Parser
 
@@ -18,7 +19,11 @@ def main() -> int:
     parser = Parser(prog="baton", description="Serves language models, with prefill and decode on separate workers.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    serve.configure(commands.add_parser("serve", help=serve.__doc__, description=serve.__doc__))
+    for name, command in {"serve": serve, "bench": bench}.items():
+        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    # Each client is a socket, and the usual soft limit is far below what a server queues or a benchmark sends.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         arguments = vars(parser.parse_args(_join_flag_values(sys.argv[1:])))
         if arguments.pop("version"):

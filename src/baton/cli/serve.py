@@ -1,7 +1,6 @@
 """Serve a model over HTTP."""
 
 import argparse
-import resource
 import signal
 import sys
 from typing import Any
@@ -35,9 +34,6 @@ def run(
         raise StartupError(f"--shutdown-timeout must be from 0 to 86400, not {shutdown_timeout}")
     settings = Options(**options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # Each waiting client holds a socket, and the usual soft limit is below the queue's.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # This process needs only tokenizers. Where PyTorch is installed, transformers would spend seconds importing it.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 

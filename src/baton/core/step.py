@@ -38,6 +38,12 @@ class Span(NamedTuple):
     # The first position whose token is to be reported. Each comes from the logits of the position before it.
     report_from: int
     sampling: Sampling
+    # This many of the span's last tokens are guesses. A token is sampled in the place of each, to check it.
+    drafts: int = 0
+
+    def known_token(self, position: int) -> int | None:
+        index = position - self.start
+        return self.tokens[index] if index < len(self.tokens) - self.drafts else None
 
     @property
     def reported_positions(self) -> range:

@@ -26,6 +26,8 @@ class Counters(Struct, frozen=True):
     handoff_bytes: int = 0
     handoffs_failed: int = 0
     leases_expired: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     cancellations: int = 0
 

@@ -44,10 +44,10 @@ class Model:
     sampling_defaults: dict[str, Any]
 
 
-def load_model(name: str, dtype: DType | None = None) -> Model:
+def load_model(name: str, dtype: DType | None = None, int8: bool = False) -> Model:
     folder = find_model(name, _read_config)
     config, family = _read_config(folder)
-    builder = GraphBuilder(dtype)
+    builder = GraphBuilder(dtype, int8)
     blocks = Blocks(config, Checkpoint(folder), builder)
     graph = builder.finish(family(blocks))
     path = folder / "generation_config.json"

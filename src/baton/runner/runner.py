@@ -56,8 +56,8 @@ def build_batch(plan: StepPlan) -> Batch:
 
 
 def _pick(span: Span, position: int) -> Pick:
-    sampling, index = span.sampling, position - span.start
-    known_token = span.tokens[index] if index < len(span.tokens) else -1
+    sampling, known = span.sampling, span.known_token(position)
+    known_token = -1 if known is None else known
     top_logprobs = -1 if sampling.top_logprobs is None else sampling.top_logprobs
     if sampling.temperature < _GREEDY_TEMPERATURE:
         return Pick(known_token, 0.0, 0, 1.0, 0.0, top_logprobs)

@@ -11,7 +11,12 @@ from baton.cache.holds import Holding
 from baton.core.request import FinishReason, Request, Token
 from baton.core.state import Unit
 from baton.core.step import Span, StepPlan, StepResult
+from baton.scheduler.pacing import Pacer
 from baton.scheduler.sequence import Phase, Sequence
+from baton.scheduler.step_builder import StepBuilder
+
+# Up to this many prompts are prefilled side by side, so that a short one need not wait behind long ones.
+_CONCURRENT_PROMPTS = 8
 
 
 @dataclass(slots=True)
@@ -31,18 +36,21 @@ class Outcome(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, max_sequences: int, step_tokens: int) -> None:
+    def __init__(self, cache: Cache, max_sequences: int, step_tokens: int, pacer: Pacer, draft_tokens: int = 0) -> None:
         self.cache = cache
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
         self.sequences: dict[str, Sequence] = {}
         self.waiting_count = 0
         self.prefill_tokens = self.generated_tokens = self.preemptions = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         # By arrival. Ended sequences stay until they reach the top or outnumber the rest.
         self._waiting: list[Sequence] = []
         # Reserved and running: each has a row of the batch.
         self._active: dict[str, Sequence] = {}
         self._in_step: list[tuple[Sequence, Span]] = []
+        self._pacer = pacer
+        self._draft_tokens = draft_tokens
         self._arrivals = itertools.count()
         self._steps = 0
 
@@ -89,17 +97,16 @@ class Scheduler:
     def schedule(self) -> Schedule:
         assert not self.stepping
         self._steps += 1
-        schedule = Schedule()
-        ends: dict[Sequence, int] = {}
-        all_can_step = self._give_one_token_each(ends, schedule)
-        budget = self.step_tokens - len(ends)
-        for sequence in ends:
-            if budget and ends[sequence] < sequence.goal:
-                budget -= self._extend(sequence, ends, budget)
+        schedule, step = Schedule(), StepBuilder(self.cache, self.step_tokens)
         # Whatever a newcomer took would be missing to those already short of room.
-        if all_can_step and not schedule.evicted:
-            self._admit(ends, budget, schedule)
-        self._in_step = [(sequence, self._span(sequence, end)) for sequence, end in ends.items()]
+        if self._give_one_token_each(step, schedule) and not schedule.evicted:
+            self._admit(step, schedule)
+        step.share_among_prompts(self._pacer)
+        if self._draft_tokens:
+            step.add_drafts(self._draft_tokens)
+        self._in_step = step.spans()
+        for sequence, _ in self._in_step:
+            sequence.last_step = self._steps
         schedule.plan = tuple(span for _, span in self._in_step)
         return schedule
 
@@ -110,8 +117,7 @@ class Scheduler:
             if sequence.id in result.errors:
                 outcome = Outcome(sequence, [], "error")
             else:
-                tokens = result.tokens.get(sequence.id, [])
-                outcome = Outcome(sequence, tokens, self._advance(sequence, span, tokens))
+                outcome = self._advance(sequence, span, result.tokens.get(sequence.id, []))
             if outcome.finish:
                 self.end(sequence)
             outcomes.append(outcome)
@@ -125,32 +131,23 @@ class Scheduler:
     def holdings(self) -> Iterator[Holding]:
         return (sequence.holding for sequence in self.sequences.values() if sequence.holding)
 
-    def _give_one_token_each(self, ends: dict[Sequence, int], schedule: Schedule) -> bool:
+    def _give_one_token_each(self, step: StepBuilder, schedule: Schedule) -> bool:
         running = [sequence for sequence in self._active.values() if sequence.phase is Phase.RUNNING]
         all_can_step = True
         # Longest unserved first, so that all take turns when they outnumber the budget.
         for sequence in sorted(running, key=lambda sequence: (sequence.last_step, sequence.arrival)):
-            if len(ends) == self.step_tokens:
+            if not step.budget:
                 break
-            while sequence.phase is Phase.RUNNING and not self._extend(sequence, ends, 1):
-                if not self._evict_for(sequence, ends, schedule):
+            while sequence.phase is Phase.RUNNING and not step.extend(sequence, 1):
+                if not self._evict_for(sequence, step, schedule):
                     all_can_step = False
                     break
         return all_can_step
 
-    def _extend(self, sequence: Sequence, ends: dict[Sequence, int], most_tokens: int) -> int:
-        """Lengthens the sequence's span in this step, and returns by how much."""
-        assert sequence.holding
-        start = ends.get(sequence, sequence.holding.length)
-        end = self.cache.grow(sequence.holding, min(sequence.goal, start + most_tokens))
-        if end > start:
-            ends[sequence], sequence.last_step = end, self._steps
-        return end - start
-
-    def _evict_for(self, needy: Sequence, ends: dict[Sequence, int], schedule: Schedule) -> bool:
+    def _evict_for(self, needy: Sequence, step: StepBuilder, schedule: Schedule) -> bool:
         """Reservations go first, as they have cost this worker nothing. The oldest sequence thus always gets on."""
         reserved = [sequence for sequence in self._active.values() if sequence.phase is Phase.RESERVED]
-        victim = max(reserved or (sequence for sequence in self._active.values() if sequence not in ends))
+        victim = max(reserved or (sequence for sequence in self._active.values() if sequence not in step))
         if victim is needy:
             return False
         self.preemptions += not reserved
@@ -158,17 +155,18 @@ class Scheduler:
         schedule.evicted.append(victim)
         return True
 
-    def _admit(self, ends: dict[Sequence, int], budget: int, schedule: Schedule) -> None:
+    def _admit(self, step: StepBuilder, schedule: Schedule) -> None:
         """Strictly in order of arrival, so that small requests cannot starve a large one."""
         while len(self._active) < self.max_sequences and (sequence := self._first_waiting()):
-            if not budget and sequence.max_own_prefill is None:
+            has_turn = step.budget > 0 and (len(step.prompts) < _CONCURRENT_PROMPTS or step.has_spare_budget)
+            if not has_turn and sequence.max_own_prefill is None:
                 return
             snapshot_length = len(sequence.tokens) - 1
             self.cache.name_prefixes(sequence.keys, sequence.tokens, snapshot_length)
             hit_limit = min(snapshot_length, sequence.report_from - 1)
             hit = self.cache.longest_hit(sequence.keys, hit_limit)
             imported = self._needs_snapshot(sequence, hit)
-            if not imported and (not budget or self._hit_is_growing(sequence, hit, hit_limit, ends)):
+            if not imported and (not has_turn or self._hit_is_growing(sequence, hit, hit_limit, step)):
                 return
             prompt_border = snapshot_length - snapshot_length % self.cache.spec.page_tokens
             holding = Holding(sequence.id, sequence.keys, snapshot_length if imported else hit, prompt_border)
@@ -187,40 +185,39 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = hit
             if not self._park_if_done(sequence):
-                budget -= self._extend(sequence, ends, budget)
+                step.extend(sequence, 1)
 
     def _needs_snapshot(self, sequence: Sequence, hit: int) -> bool:
         uncached = len(sequence.tokens) - hit
         return sequence.max_own_prefill is not None and uncached > max(1, sequence.max_own_prefill)
 
-    def _hit_is_growing(self, sequence: Sequence, hit: int, hit_limit: int, ends: dict[Sequence, int]) -> bool:
+    def _hit_is_growing(self, sequence: Sequence, hit: int, hit_limit: int, step: StepBuilder) -> bool:
         """Prompts that arrive together and share a prefix compute it once."""
         return any(
-            other.holding and self.cache.will_extend_hit(other.holding, sequence.keys, hit, hit_limit) for other in ends
+            other.holding and self.cache.will_extend_hit(other.holding, sequence.keys, hit, hit_limit)
+            for other in step.prompts
         )
-
-    def _span(self, sequence: Sequence, end: int) -> Span:
-        assert sequence.holding
-        start, placement = sequence.holding.length, self.cache.placement(sequence.holding)
-        tokens = sequence.tokens[start : end + 1]
-        return Span(sequence.id, start, end - start, tokens, placement, sequence.report_from, sequence.request.sampling)
 
     def _close_step(self) -> list[tuple[Sequence, Span]]:
         stepped, self._in_step = self._in_step, []
         for sequence, span in stepped:
-            self.prefill_tokens += max(0, min(span.length, sequence.first_decode_position - span.start))
+            self.prefill_tokens += max(0, min(span.length - span.drafts, sequence.first_decode_position - span.start))
         return [(sequence, span) for sequence, span in stepped if sequence.phase is Phase.RUNNING]
 
-    def _advance(self, sequence: Sequence, span: Span, tokens: list[Token]) -> FinishReason | None:
+    def _advance(self, sequence: Sequence, span: Span, tokens: list[Token]) -> Outcome:
         assert sequence.holding
-        known = len(sequence.tokens)
-        finish = sequence.accept(tokens)
+        known, drafts = len(sequence.tokens), span.tokens[span.length - span.drafts : span.length]
+        standing, finish = sequence.accept(tokens, drafts)
+        void = len(tokens) - len(standing)
         self.generated_tokens += len(sequence.tokens) - known
-        sequence.holding.length += span.length
+        self.drafted_tokens += span.drafts
+        self.accepted_tokens += span.drafts - void
+        # Only verified tokens count as computed, so nothing is published or released on the strength of a draft.
+        sequence.holding.length += span.length - void
         self.cache.name_prefixes(sequence.keys, sequence.tokens, sequence.holding.length)
         self.cache.advance(sequence.holding, span.start, sequence.goal)
         self._park_if_done(sequence)
-        return finish
+        return Outcome(sequence, standing, finish)
 
     def _park_if_done(self, sequence: Sequence) -> bool:
         if sequence.yields_snapshot and sequence.computed == sequence.goal:

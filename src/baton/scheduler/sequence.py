@@ -5,6 +5,7 @@ from enum import Enum, auto
 from baton.cache.holds import Holding
 from baton.cache.pool import Key
 from baton.core.request import FinishReason, Request, Token
+from baton.scheduler.drafts import Drafter
 
 
 class Phase(Enum):
@@ -34,6 +35,7 @@ class Sequence:
         # Tokens before this position are prompt, or were computed once already.
         self.first_decode_position = len(self.tokens)
         self.last_step = -1
+        self.drafter = Drafter()
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.arrival < other.arrival
@@ -52,10 +54,20 @@ class Sequence:
         """A request for no tokens at all is one for the state before its last."""
         return self.request.report_from >= self.request.max_length
 
-    def accept(self, tokens: list[Token]) -> FinishReason | None:
-        self.report_from += len(tokens)
-        if self.report_from > len(self.tokens):
-            self.tokens.append(tokens[-1].id)
-            if tokens[-1].id in self.request.stop_token_ids:
-                return "stop"
-        return "length" if tokens and self.report_from >= self.request.max_length else None
+    @property
+    def remaining(self) -> int:
+        return self.goal - self.computed
+
+    def accept(self, tokens: list[Token], drafts: list[int]) -> tuple[list[Token], FinishReason | None]:
+        """Returns the tokens that stand. The first wrong draft makes void all that were sampled after it."""
+        for index, token in enumerate(tokens):
+            self.report_from += 1
+            if self.report_from > len(self.tokens):
+                self.tokens.append(token.id)
+                if token.id in self.request.stop_token_ids:
+                    return tokens[: index + 1], "stop"
+            if self.report_from >= self.request.max_length:
+                return tokens[: index + 1], "length"
+            if index < len(drafts) and drafts[index] != token.id:
+                return tokens[: index + 1], None
+        return tokens, None

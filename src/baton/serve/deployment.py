@@ -8,6 +8,7 @@ import xxhash
 
 from baton.backends.cpu.memory import SharedMemory
 from baton.backends.cpu.weights import instruction_sets, pack_weights, packed_bytes
+from baton.backends.graph import Graph
 from baton.core.errors import InvalidRequestError, StartupError
 from baton.core.params import SamplingParams
 from baton.core.state import Kind, StateSpec
@@ -46,7 +47,9 @@ class Deployment:
 def prepare(model_name: str, options: Options) -> Deployment:
     """The checks that are quick come before the packing, which for a large model is not."""
     ids, roles, own_options = zip(*options.workers(), strict=True)
-    model = load_model(model_name, options.weight_type)
+    model = load_model(model_name, options.weight_type, int8=options.quantization == "int8")
+    if "state" in model.graph.state_bytes and any(own.speculative_tokens for own in own_options):
+        raise StartupError("--speculative-tokens cannot be used with this model: recurrent state cannot be rewound")
     contexts = [context_tokens(own, model.max_length) for own in own_options]
     tokenizer = Tokenizer(model.folder, options.chat_template)
     try:
@@ -66,7 +69,7 @@ def prepare(model_name: str, options: Options) -> Deployment:
         WorkerSetup(
             id=ids[index],
             role=roles[index],
-            config=_worker_config(own, spec, fingerprint, pools[index], contexts[index]),
+            config=_worker_config(own, graph, spec, fingerprint, pools[index], contexts[index]),
             graph=graph,
             instruction_set=instruction_set,
             threads=shares[index].threads,
@@ -91,7 +94,7 @@ def prepare(model_name: str, options: Options) -> Deployment:
 
 
 def _worker_config(
-    options: Options, spec: StateSpec, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int
+    options: Options, graph: Graph, spec: StateSpec, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int
 ) -> WorkerConfig:
     max_length = spec.capacity_tokens(pool_sizes, context)
     return WorkerConfig(
@@ -106,13 +109,17 @@ def _worker_config(
         lease_s=float(options.lease_seconds),
         prefix_caching=options.enable_prefix_caching,
         deferred_cancel=options.cancel == "deferred",
+        target_step_s=options.target_itl_ms / 1000,
+        tokens_per_doubling=graph.tokens_per_doubling,
+        speculative_tokens=options.speculative_tokens,
     )
 
 
 def _fingerprint(model: Model, weights_digest: str, spec: StateSpec) -> Fingerprint:
+    matrices = [weight for weight in model.graph.weights if weight.use != "plain"]
     return {
         "config": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([model.graph.body, model.graph.head])),
-        "dtype": "+".join(sorted({weight.dtype for weight in model.graph.weights if weight.use != "plain"})),
+        "dtype": "+".join(sorted({"int8" if one.int8 else one.dtype for one in matrices})),
         "layout": f"{spec.page_tokens} tokens a page",
         "weights": weights_digest,
     }

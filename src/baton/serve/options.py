@@ -43,11 +43,14 @@ class Options:
     prefill_args: str = _option("", str, "flags for the prefill workers alone", shared=_SERVER)
     decode_args: str = _option("", str, "flags for the decode workers alone", shared=_SERVER)
     dtype: str = _option("auto", tuple(_DTYPES), "the type of the weights; auto keeps the stored one", shared=_PAIRING)
+    quantization: str | None = _option(None, ("int8",), "quantise the matrices while they load", shared=_PAIRING)
     chat_template: str | None = _option(None, str, "a Jinja chat template, or a file with one", shared=_SERVER)
     threads: int | None = _option(None, int, "threads per worker (default: its share of the cores)", most=1024)
     max_model_len: int | None = _option(None, int, "tokens of prompt plus output (default: the model's own)", least=2)
     max_num_seqs: int = _option(64, int, "sequences that a worker runs at once")
     max_num_batched_tokens: int = _option(128, int, "tokens that a worker computes in one step")
+    target_itl_ms: float = _option(250.0, float, "size prefill chunks so that streams get a token this often")
+    speculative_tokens: int = _option(0, int, "drafted tokens to verify in a step", least=0, most=64)
     max_waiting: int = _option(4096, int, "requests that may queue before a 429", least=0, shared=_SERVER)
     block_size: int = _option(16, int, "tokens in a page of the cache", most=4096, shared=_PAIRING)
     kv_cache_tokens: int | None = _option(None, int, "tokens in each paged pool (default: fitted to memory)", least=2)
@@ -118,7 +121,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         elif isinstance(kind, tuple):
             settings = {"choices": kind}
         else:
-            settings = {"type": kind, "metavar": {int: "N", float: "S", str: "TEXT"}[kind]}
+            settings = {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
         text += "" if field.default in (None, "") else f" (default: {field.default})"
         parser.add_argument(_flag(field), default=argparse.SUPPRESS, help=text, **settings)
 

@@ -17,7 +17,9 @@ def _history(spec: StateSpec, token: int, seen: dict[Kind, list[int]]) -> int:
 
 
 def _next_token(history: int, sampling: Sampling, known: int | None) -> Token:
-    token = hash((history, sampling.seed)) % VOCAB_SIZE if known is None else known
+    # Mostly one of two tokens, so that the text repeats itself and drafts are made, of which some are right.
+    noise = hash((history, sampling.seed)) % 1000
+    token = (noise % VOCAB_SIZE if noise < 200 else 1 + (noise < 350)) if known is None else known
     # The logprob carries the whole hash, so a wrong state cannot go unnoticed by giving the same token.
     return Token(token, float(history % (1 << 40)))
 
@@ -70,6 +72,5 @@ def _run_span(spec: StateSpec, memory: Memory, span: Span) -> list[Token]:
             else:
                 page(kind, position)[position % spec.page_tokens] = history
         if position + 1 >= span.report_from:
-            known = span.tokens[offset + 1] if offset + 1 < len(span.tokens) else None
-            reported.append(_next_token(history, span.sampling, known))
+            reported.append(_next_token(history, span.sampling, span.known_token(position + 1)))
     return reported

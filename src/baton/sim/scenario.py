@@ -86,7 +86,7 @@ def random_scenario(random: Random) -> Scenario:
 
 def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
     sizes: dict[Kind, int] = {
-        "full": spec.pages_for(random.choice([12, 40, 80, 400])),
+        "full": spec.pages_for(random.choice([12, 30, 40, 80, 400])),
         "window": spec.window_span_pages + random.choice([0, 1, 6, 100]),
         "state": random.choice([1, 2, 3, 16]),
     }
@@ -104,6 +104,9 @@ def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
         lease_s=random.choice([2.0, 10.0]),
         prefix_caching=random.random() < 0.85,
         deferred_cancel=random.random() < 0.1,
+        target_step_s=random.choice([0.01, 0.25]),
+        tokens_per_doubling=random.choice([10, 1000]),
+        speculative_tokens=0 if "state" in spec.unit_bytes else random.choice([0, 1, 5]),
     )
 
 
@@ -119,7 +122,7 @@ def _traffic(random: Random, spec: StateSpec, limit: int, span_s: float) -> list
         prompt = (prefix + fresh)[: limit - 1]
         scored = len(prompt) > 1 and random.random() < 0.1
         max_length = min(limit, len(prompt) + random.choice([0 if scored else 1, 2, 8, 24]))
-        stops = frozenset([0] if random.random() < 0.3 else [])
+        stops = frozenset([2] if random.random() < 0.3 else [])
         request = Request(prompt, 1 if scored else len(prompt), max_length, Sampling(seed=random.randrange(2)), stops)
         texts.append(prompt[: request.report_from] + [token.id for token in lone_run(spec, request)])
         cancel_after_s = random.uniform(0, random.choice([0.05, 0.5, 3])) if random.random() < cancel_chance else None

@@ -1,5 +1,7 @@
 """What a worker's logic needs to know."""
 
+import math
+
 from msgspec import Struct
 
 from baton.core.state import Kind, StateSpec
@@ -19,5 +21,9 @@ class WorkerConfig(Struct, frozen=True):
     lease_s: float
     prefix_caching: bool = True
     deferred_cancel: bool = False
+    # How long a step may take while it has streams to serve, and the model's part in predicting that.
+    target_step_s: float = math.inf
+    tokens_per_doubling: float = math.inf
+    speculative_tokens: int = 0
     patience: Patience = Patience()
     watchdog_s: float = 30.0

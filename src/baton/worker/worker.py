@@ -2,9 +2,10 @@
 
 from baton.cache.cache import Cache
 from baton.core.request import FinishReason
-from baton.core.step import StepResult
+from baton.core.step import StepPlan, StepResult
 from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Submit, ToWorker, WorkerStatus
 from baton.handoff.messages import Peer, PeerMessage, ToSender
+from baton.scheduler.pacing import Pacer
 from baton.scheduler.scheduler import Outcome, Scheduler
 from baton.scheduler.sequence import Sequence
 from baton.worker.actions import Action, Exit, InterruptStep, RunStep, Warn
@@ -18,7 +19,10 @@ class Worker:
     def __init__(self, name: str, config: WorkerConfig) -> None:
         self.config = config
         cache = Cache(config.spec, config.pool_sizes, config.prefix_caching)
-        self.scheduler = Scheduler(cache, config.max_sequences, config.step_tokens)
+        self._pacer = Pacer(config.target_step_s, config.tokens_per_doubling)
+        self.scheduler = Scheduler(
+            cache, config.max_sequences, config.step_tokens, self._pacer, config.speculative_tokens
+        )
         self._actions: list[Action] = []
         self.imports = Imports(name, config, self.scheduler, self._actions)
         self.exports = Exports(config, self.scheduler, self._actions)
@@ -26,7 +30,8 @@ class Worker:
         self._outputs: list[Output] = []
         self._deferred_cancels: set[Sequence] = set()
         self._cancellations = 0
-        self._step_ids: list[str] = []
+        self._plan: StepPlan = ()
+        self._step_began = 0.0
         self._reported: WorkerStatus | None = None
 
     @property
@@ -59,12 +64,15 @@ class Worker:
         return self._settle(now)
 
     def step_done(self, result: StepResult, now: float) -> list[Action]:
+        # An unwanted step was cut short, so its time says nothing.
+        if self.scheduler.step_is_wanted:
+            self._pacer.observe(self._plan, now - self._step_began)
         return self._close_step(result, False, now)
 
     def step_failed(self, error: str, now: float) -> list[Action]:
         """The step may have left any of its state half written, so all its requests go back to the router."""
         self._actions.append(Warn(f"a step failed: {error}"))
-        return self._close_step(StepResult(errors=dict.fromkeys(self._step_ids, error)), True, now)
+        return self._close_step(StepResult(errors={span.sequence_id: error for span in self._plan}), True, now)
 
     def tick(self, step_progress: int, now: float) -> list[Action]:
         """Call several times a second while `needs_ticks`. `step_progress` rises while a step is getting on."""
@@ -87,6 +95,8 @@ class Worker:
             handoff_bytes=imports.copied_bytes,
             handoffs_failed=imports.failed,
             leases_expired=sender.expired,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
             preemptions=scheduler.preemptions,
             cancellations=self._cancellations,
         )
@@ -185,7 +195,7 @@ class Worker:
         for sequence, missing in schedule.reserved:
             self.imports.begin(sequence, missing, now)
         if schedule.plan:
-            self._step_ids = [span.sequence_id for span in schedule.plan]
+            self._plan, self._step_began = schedule.plan, now
             self._actions.append(RunStep(schedule.plan))
 
     def _settle(self, now: float) -> list[Action]:

@@ -10,6 +10,7 @@ class WeightType(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
 
 class Activation(Enum):
     none = 0

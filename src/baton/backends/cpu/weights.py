@@ -21,8 +21,8 @@ def instruction_sets() -> list[str]:
 
 
 def native_matrix(spec: WeightSpec) -> _native.Matrix:
-    gated = spec.use == "gated"
-    return _native.Matrix(_native.WeightType[spec.dtype], spec.shape[0] // (2 if gated else 1), spec.shape[1], gated)
+    gated, stored = spec.use == "gated", _native.WeightType["int8" if spec.int8 else spec.dtype]
+    return _native.Matrix(stored, spec.shape[0] // (2 if gated else 1), spec.shape[1], gated)
 
 
 class WeightLayout:

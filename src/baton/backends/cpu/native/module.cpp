@@ -21,6 +21,7 @@ namespace baton {
 namespace baseline { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512vnni { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 // clang-format on
 
@@ -31,14 +32,13 @@ std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
 #if defined(__aarch64__)
   return {{"neon", &neon::kernels}};
 #else
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
   std::vector<std::pair<std::string, const Kernels*>> usable;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-      usable.emplace_back("avx512", &avx512::kernels);
-    usable.emplace_back("avx2", &avx2::kernels);
-  }
-#endif
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) usable.emplace_back("avx512vnni", &avx512vnni::kernels);
+  if (avx512) usable.emplace_back("avx512", &avx512::kernels);
+  if (avx2) usable.emplace_back("avx2", &avx2::kernels);
   usable.emplace_back("baseline", &baseline::kernels);
   return usable;
 #endif
@@ -213,7 +213,8 @@ NB_MODULE(_native, module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("float32", WeightType::float32)
       .value("float16", WeightType::float16)
-      .value("bfloat16", WeightType::bfloat16);
+      .value("bfloat16", WeightType::bfloat16)
+      .value("int8", WeightType::int8);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)

@@ -8,7 +8,7 @@
 
 namespace baton {
 
-enum class WeightType { float32, float16, bfloat16 };
+enum class WeightType { float32, float16, bfloat16, int8 };
 enum class Activation { none, silu, gelu_tanh };
 
 // One fp32 row per token.

@@ -1,19 +1,13 @@
 // Rows times packed weights, with bias, activation, gate and residual applied on the way out.
 #pragma once
 
-#include "packing.h"
+#include "matrix.h"
 #include "tile.h"
 
 namespace baton::BATON_ISA {
 
 // Rows are taken in blocks that stay in the L2 cache, but never so few that reading the weights sets the pace.
 constexpr int kRowBlockBytes = 320 * 1024, kMinBlockRows = 12 * kTileRows;
-
-// Walks over the next group's weights while this group is computed.
-struct Prefetcher {
-  const std::byte* next;
-  ptrdiff_t bytes_per_input;
-};
 
 inline Vec activate(Activation activation, Vec x) {
   if (activation == Activation::silu) return silu(x);
@@ -40,53 +34,62 @@ inline Vec activate(Activation activation, Vec x) {
 }
 
 template <class Format, int kRows, int kVectors>
-[[gnu::noinline]] void linear_tile(const Linear& op, int first_row, int panel, Prefetcher& prefetcher) {
+[[gnu::noinline]] void float_tile(const Linear& op, int first_row, const std::byte* panel, Prefetcher& prefetcher,
+                                  Vec* totals) {
   using Element = typename Format::Element;
-  constexpr int kLinesPerInput = ceil_div(kVectors * kLanes * sizeof(Element), 64);
-  const Element* weights = panel_data<Format>(op.matrix, panel);
-  const ptrdiff_t panel_elements = ptrdiff_t{op.matrix.inputs} * kPanelWidth, step = prefetcher.bytes_per_input;
-  const std::byte* ahead = prefetcher.next;
+  const auto* weights = reinterpret_cast<const Element*>(panel);
+  const ptrdiff_t panel_elements = ptrdiff_t{op.matrix.inputs} * kPanelWidth;
+  Prefetcher ahead = prefetcher;
   Vec sums[kRows][kVectors] = {};
   multiply_add(sums, op.x[first_row], op.x.stride, op.matrix.inputs, [&](ptrdiff_t k, Vec* loaded) {
-    for (int line = 0; line < kLinesPerInput; ++line) __builtin_prefetch(ahead + line * 64, 0, 2);
-    ahead += step;
+    ahead.step<kVectors * kLanes * sizeof(Element)>();
     for (int p = 0; p < kVectors / 2; ++p)
       Format::load_pair(weights + p * panel_elements + k * kPanelWidth, loaded + 2 * p);
   });
-  prefetcher.next = ahead;
-  Vec finished[kRows * kVectors];
-  for_tile<kRows, kVectors>([&](int r, int v) { finished[r * kVectors + v] = sums[r][v]; });
-  write_tile(op, finished, first_row, kRows, panel, kVectors);
+  prefetcher = ahead;
+  for_tile<kRows, kVectors>([&](int r, int v) { totals[r * kVectors + v] = sums[r][v]; });
+}
+
+// `tile.operator()<rows, vectors>(first_row, weights, prefetcher, totals)` takes `steps` steps over its inputs.
+template <class Tile>
+void for_linear_tiles(const Linear& op, int all_rows, ptrdiff_t panel_bytes, int steps, ThreadPool& pool, Tile tile) {
+  const int most_rows = std::max<int>(kMinBlockRows, kRowBlockBytes / sizeof(float) / op.matrix.inputs);
+  const int block_rows = round_up(ceil_div(all_rows, ceil_div(all_rows, most_rows)), kTileRows);
+  const int groups = group_count(op.matrix);
+  pool.for_each(ceil_div(all_rows, block_rows) * groups, [&](int task) {
+    const int first_row = task / groups * block_rows, rows = std::min(block_rows, all_rows - first_row);
+    const int first_panel = task % groups * kGroupPanels, end_panel = first_panel + kGroupPanels;
+    const int tiles = ceil_div(rows, kTileRows), vectors = tile_vectors(ceil_div(rows, tiles));
+    Prefetcher prefetcher{op.matrix.data + end_panel * panel_bytes, ceil_div(panel_bytes * vectors / 2, tiles * steps)};
+    Vec totals[kAccumulators];
+    for (int panel = first_panel; panel < end_panel; panel += vectors / 2) {
+      const std::byte* weights = op.matrix.data + panel * panel_bytes;
+      for_row_tiles(rows, [&](int first, int count) {
+        with_row_count(count, [&](auto tile_rows) {
+          constexpr int kRows = decltype(tile_rows)::value;
+          if (vectors == 2) return tile.template operator()<kRows, 2>(first_row + first, weights, prefetcher, totals);
+          tile.template operator()<kRows, tile_vectors(kRows)>(first_row + first, weights, prefetcher, totals);
+        });
+        write_tile(op, totals, first_row + first, count, panel, vectors);
+      });
+    }
+  });
 }
 
 template <class Format>
-void linear_group(const Linear& op, int first_row, int rows, int group) {
-  const int tiles = ceil_div(rows, kTileRows), vectors = tile_vectors(ceil_div(rows, tiles));
-  const int passes = tiles * kGroupPanels * 2 / vectors;
-  constexpr int kGroupBytesPerInput = kGroupPanels * kPanelWidth * sizeof(typename Format::Element);
-  Prefetcher prefetcher{reinterpret_cast<const std::byte*>(panel_data<Format>(op.matrix, (group + 1) * kGroupPanels)),
-                        ceil_div(kGroupBytesPerInput, passes)};
-  for (int panel = group * kGroupPanels; panel < (group + 1) * kGroupPanels; panel += vectors / 2) {
-    for_row_tiles(rows, [&](int first, int count) {
-      with_row_count(count, [&](auto tile_rows) {
-        constexpr int kRows = decltype(tile_rows)::value;
-        if (vectors == 2) return linear_tile<Format, kRows, 2>(op, first_row + first, panel, prefetcher);
-        linear_tile<Format, kRows, tile_vectors(kRows)>(op, first_row + first, panel, prefetcher);
-      });
-    });
-  }
+void linear_in(Format, const Linear& op, int rows, ThreadPool& pool) {
+  for_linear_tiles(op, rows, Format::panel_bytes(op.matrix), op.matrix.inputs, pool,
+                   [&]<int kRows, int kVectors>(auto&&... rest) { float_tile<Format, kRows, kVectors>(op, rest...); });
+}
+
+inline void linear_in(Int8, const Linear& op, int rows, ThreadPool& pool) {
+  const RoundedRows x(op.x, rows, pool);
+  for_linear_tiles(op, rows, Int8::panel_bytes(op.matrix), Int8::blocks(op.matrix) * Int8::kBlockInputs / 2, pool,
+                   [&]<int kRows, int kVectors>(auto&&... rest) { int8_tile<kRows, kVectors>(op.matrix, x, rest...); });
 }
 
 inline void linear(const Linear& op, const Batch& batch, ThreadPool& pool) {
-  const int most_rows = std::max<int>(kMinBlockRows, kRowBlockBytes / sizeof(float) / op.matrix.inputs);
-  const int block_rows = round_up(ceil_div(batch.rows, ceil_div(batch.rows, most_rows)), kTileRows);
-  const int groups = group_count(op.matrix);
-  with_format(op.matrix.type, [&]<class Format>(Format) {
-    pool.for_each(ceil_div(batch.rows, block_rows) * groups, [&](int task) {
-      const int first_row = task / groups * block_rows;
-      linear_group<Format>(op, first_row, std::min(block_rows, batch.rows - first_row), task % groups);
-    });
-  });
+  with_format(op.matrix.type, [&](auto format) { linear_in(format, op, batch.rows, pool); });
 }
 
 }  // namespace baton::BATON_ISA

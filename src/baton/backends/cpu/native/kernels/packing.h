@@ -11,14 +11,32 @@ namespace baton::BATON_ISA {
 
 constexpr int kPanelWidth = 2 * kLanes, kGroupPanels = 2;
 
-struct Float32 {
-  using Element = float;
+// What the floating-point formats share. Each says where a lane is stored, and how to widen one input's weights.
+template <class Format, class Stored>
+struct FloatFormat {
+  using Element = Stored;
+
+  static ptrdiff_t panel_bytes(const Matrix& matrix) { return sizeof(Element) * kPanelWidth * matrix.inputs; }
+
+  static void write_output(const Matrix& matrix, std::byte* panel, int vector, int lane, const std::byte* source) {
+    const auto* from = reinterpret_cast<const Element*>(source);
+    auto* to = reinterpret_cast<Element*>(panel) + Format::place(vector, lane);
+    for (ptrdiff_t k = 0; k < matrix.inputs; ++k) to[k * kPanelWidth] = from[k];
+  }
+
+  static float read(const std::byte* panel, int input, int vector, int lane) {
+    Vec pair[2];
+    Format::load_pair(reinterpret_cast<const Element*>(panel) + input * kPanelWidth, pair);
+    return pair[vector][lane];
+  }
+};
+
+struct Float32 : FloatFormat<Float32, float> {
   static constexpr int place(int vector, int lane) { return vector * kLanes + lane; }
   static void load_pair(const Element* from, Vec* pair) { pair[0] = load(from), pair[1] = load(from + kLanes); }
 };
 
-struct Float16 {
-  using Element = uint16_t;
+struct Float16 : FloatFormat<Float16, uint16_t> {
   static constexpr int place(int vector, int lane) { return vector * kLanes + lane; }
   static void load_pair(const Element* from, Vec* pair) {
     pair[0] = widen(load<Halves>(from)), pair[1] = widen(load<Halves>(from + kLanes));
@@ -26,8 +44,7 @@ struct Float16 {
 };
 
 // The two vectors share each 32-bit word, so that widening is one shift and one mask.
-struct BFloat16 {
-  using Element = uint16_t;
+struct BFloat16 : FloatFormat<BFloat16, uint16_t> {
   static constexpr int place(int vector, int lane) { return lane * 2 + vector; }
   static void load_pair(const Element* from, Vec* pair) {
     const Bits words = load<Bits>(from);
@@ -35,44 +52,19 @@ struct BFloat16 {
   }
 };
 
-template <class Work>
-inline auto with_format(WeightType type, Work work) {
-  if (type == WeightType::bfloat16) return work(BFloat16{});
-  if (type == WeightType::float16) return work(Float16{});
-  return work(Float32{});
-}
-
 inline int panel_outputs(const Matrix& matrix) { return matrix.gated ? kLanes : kPanelWidth; }
 inline int group_count(const Matrix& matrix) { return ceil_div(matrix.outputs, kGroupPanels * panel_outputs(matrix)); }
 
-template <class Format>
-inline auto* panel_data(const Matrix& matrix, int panel) {
-  return reinterpret_cast<typename Format::Element*>(matrix.data) + ptrdiff_t{panel} * matrix.inputs * kPanelWidth;
-}
+// Walks over the next group's weights while this group is computed.
+struct Prefetcher {
+  const std::byte* next;
+  ptrdiff_t bytes_per_step;
 
-inline size_t packed_bytes(const Matrix& matrix) {
-  const size_t element_bytes = matrix.type == WeightType::float32 ? 4 : 2;
-  return element_bytes * group_count(matrix) * kGroupPanels * kPanelWidth * matrix.inputs;
-}
-
-// `rows` is [outputs][inputs], and for a gated matrix the gate's rows and then the up rows. Padding is left as it
-// is, which in fresh memory is zero.
-inline void pack(const Matrix& matrix, const std::byte* rows, ThreadPool& pool) {
-  with_format(matrix.type, [&]<class Format>(Format) {
-    const auto* source = reinterpret_cast<const typename Format::Element*>(rows);
-    const ptrdiff_t inputs = matrix.inputs;
-    pool.for_each(group_count(matrix) * kGroupPanels, [&](int panel) {
-      for (int vector = 0; vector < 2; ++vector) {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const int output = panel * panel_outputs(matrix) + lane + (matrix.gated ? 0 : vector * kLanes);
-          if (output >= matrix.outputs) break;
-          const auto* from = source + (output + (matrix.gated ? vector * matrix.outputs : 0)) * inputs;
-          auto* to = panel_data<Format>(matrix, panel) + Format::place(vector, lane);
-          for (ptrdiff_t k = 0; k < inputs; ++k) to[k * kPanelWidth] = from[k];
-        }
-      }
-    });
-  });
-}
+  template <int kMostBytes>
+  void step() {
+    for (int line = 0; line < kMostBytes; line += 64) __builtin_prefetch(next + line, 0, 2);
+    next += bytes_per_step;
+  }
+};
 
 }  // namespace baton::BATON_ISA

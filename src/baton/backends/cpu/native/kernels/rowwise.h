@@ -3,35 +3,10 @@
 
 #include <cmath>
 
-#include "packing.h"
+#include "../ops.h"
+#include "tile.h"
 
 namespace baton::BATON_ISA {
-
-// Eight rows a task: for fewer, handing them to another thread costs more than the work.
-template <class Work>
-inline void for_rows(int rows, ThreadPool& pool, Work work) {
-  constexpr int kTaskRows = 8;
-  pool.for_each(ceil_div(rows, kTaskRows), [&](int task) {
-    for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) work(row);
-  });
-}
-
-// Reads from the packed layout, so that a tied output head and the embedding are one copy.
-inline void embed(const Embed& op, const Batch& batch, ThreadPool& pool) {
-  with_format(op.table.type, [&]<class Format>(Format) {
-    for_rows(batch.rows, pool, [&](int row) {
-      const int index = (op.by_position ? batch.positions : batch.tokens)[row];
-      const auto* panel = panel_data<Format>(op.table, index / kPanelWidth);
-      float* out = op.out[row];
-      for (int k = 0; k < op.table.inputs; ++k) {
-        Vec pair[2];
-        Format::load_pair(panel + k * kPanelWidth, pair);
-        const float value = pair[index % kPanelWidth / kLanes][index % kLanes] * op.scale;
-        out[k] = op.accumulate ? out[k] + value : value;
-      }
-    });
-  });
-}
 
 inline void norm_group(const Norm& op, int row, int column) {
   const int width = op.group_width;

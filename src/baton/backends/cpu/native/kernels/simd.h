@@ -2,11 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <limits>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -27,6 +28,7 @@ constexpr int kLanes = 4, kAccumulators = 8, kTileRows = 4;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -94,6 +96,48 @@ inline Halves narrow(Vec value) {
   return __builtin_convertvector((size > 0x7f800000 ? Bits{} + 0x7e00 : finite) | (bits >> 16 & 0x8000), Halves);
 }
 #endif
+
+// add_pair_products gives sums[lane] + weights[lane][0] * inputs[0] + weights[lane][1] * inputs[1].
+#if defined(__aarch64__)
+using BytePairs = int16x4x2_t;
+inline BytePairs load_byte_pairs(const std::byte* from) {
+  const int16x4_t both = load<int16x4_t>(from);
+  return {vshr_n_s16(vshl_n_s16(both, 8), 8), vshr_n_s16(both, 8)};
+}
+inline Ints add_pair_products(Ints sums, BytePairs weights, const int16_t* inputs) {
+  return (Ints)vmlal_n_s16(vmlal_n_s16((int32x4_t)sums, weights.val[0], inputs[0]), weights.val[1], inputs[1]);
+}
+#else
+using BytePairs = Ints;
+inline BytePairs load_byte_pairs(const std::byte* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+  return (Ints)_mm_srai_epi16(_mm_unpacklo_epi8(bytes, bytes), 8);
+#endif
+}
+inline Ints add_pair_products(Ints sums, BytePairs weights, const int16_t* inputs) {
+  const Ints pair = Ints{} + load<int32_t>(inputs);
+#if defined(__AVX512VNNI__)
+  sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, (__m512i)pair);
+#elif defined(__AVX512F__)
+  sums += (Ints)_mm512_madd_epi16((__m512i)weights, (__m512i)pair);
+#elif defined(__AVX2__)
+  sums += (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)pair);
+#else
+  sums += (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)pair);
+#endif
+  // Otherwise the compiler does all of a tile's products before their sums, and runs out of registers.
+  asm volatile("" : "+v"(sums));
+  return sums;
+}
+#endif
+
+// For magnitudes below 2^22. Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+inline Ints round_to_int(Vec value) { return (Ints)((Bits)(value + 12582912.f) - (Bits)splat(12582912.f)); }
 
 template <class Combine>
 inline float fold_lanes(Vec value, Combine combine) {

@@ -1,9 +1,10 @@
-// The inner loop of every matrix product here.
+// How work is cut into tiles and tasks, and the inner loop of the floating-point products.
 #pragma once
 
 #include <cstddef>
 #include <type_traits>
 
+#include "../thread_pool.h"
 #include "simd.h"
 
 namespace baton::BATON_ISA {
@@ -53,6 +54,15 @@ inline void for_row_tiles(int rows, Work work) {
     work(first, count);
     first += count;
   }
+}
+
+// Eight rows a task: for fewer, handing them to another thread costs more than the work.
+template <class Work>
+inline void for_rows(int rows, ThreadPool& pool, Work work) {
+  constexpr int kTaskRows = 8;
+  pool.for_each(ceil_div(rows, kTaskRows), [&](int task) {
+    for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) work(row);
+  });
 }
 
 }  // namespace baton::BATON_ISA

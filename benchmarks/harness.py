@@ -1,0 +1,79 @@
+"""What the benchmark scripts share."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import httpx
+from tokenizers import Tokenizer
+
+from baton.bench.prompts import Prompts
+from baton.models.hub import find_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATON = [sys.executable, "-m", "baton"]
+HANDOFF = ["--prefill", "1", "--decode", "1"]
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+@dataclass
+class Server:
+    url: str
+    pid: int
+    ready_s: float
+    http: httpx.Client
+
+    def workers(self) -> list[dict[str, Any]]:
+        return list(self.http.get("/status").json()["workers"])
+
+    def counter(self, name: str) -> int:
+        return sum(worker["counters"][name] for worker in self.workers())
+
+    def complete(self, prompt: list[int], max_tokens: int, **fields: object) -> dict[str, Any]:
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **fields}
+        return dict(self.http.post("/v1/completions", json=body).raise_for_status().json())
+
+    def bench(self, *workloads: str) -> dict[str, dict[str, float]]:
+        saved = Path(_SCRATCH.name, "run.json")
+        command = [*BATON, "bench", self.url, "--tokenizer", MODEL, "--json", str(saved), "--workloads", *workloads]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return dict(json.loads(saved.read_text())["figures"])
+
+
+@contextlib.contextmanager
+def serve(*flags: str, model: str = MODEL) -> Iterator[Server]:
+    began = time.monotonic()
+    with subprocess.Popen(
+        [*BATON, "serve", model, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            url = next(match[0] for line in process.stderr or () if (match := re.search(r"http://\S+", line)))
+            ready_s = time.monotonic() - began
+            with httpx.Client(base_url=url, timeout=600) as http:
+                http.get("/health").raise_for_status()
+                yield Server(url, process.pid, ready_s, http)
+        finally:
+            process.terminate()
+
+
+@cache
+def prompts() -> Prompts:
+    tokenizer = Tokenizer.from_file(str(find_model(MODEL, bool) / "tokenizer.json"))
+    return Prompts(lambda text: tokenizer.encode(text).ids)
+
+
+def limits() -> dict[str, float]:
+    program = Path(_SCRATCH.name, "limits")
+    if not program.exists():
+        flags = ["-std=c++20", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["g++", *flags, Path(__file__).with_name("limits.cpp"), "-o", program], check=True)
+    return dict(json.loads(subprocess.check_output(program)))
