@@ -39,14 +39,25 @@ class Server:
         return sum(worker["counters"][name] for worker in self.workers())
 
     def complete(self, prompt: list[int], max_tokens: int, **fields: object) -> dict[str, Any]:
-        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **fields}
-        return dict(self.http.post("/v1/completions", json=body).raise_for_status().json())
+        response = self.http.post("/v1/completions", json=_body(prompt, max_tokens, **fields))
+        return dict(response.raise_for_status().json())
+
+    def token_times(self, prompt: list[int], max_tokens: int, **fields: object) -> list[float]:
+        """When each chunk of a stream came, in seconds from the request."""
+        body, began = _body(prompt, max_tokens, stream=True, **fields), time.monotonic()
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            lines = response.raise_for_status().iter_lines()
+            return [time.monotonic() - began for line in lines if line.startswith("data: {")]
 
     def bench(self, *workloads: str) -> dict[str, dict[str, float]]:
         saved = Path(_SCRATCH.name, "run.json")
         command = [*BATON, "bench", self.url, "--tokenizer", MODEL, "--json", str(saved), "--workloads", *workloads]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return dict(json.loads(saved.read_text())["figures"])
+
+
+def _body(prompt: list[int], max_tokens: int, **fields: object) -> dict[str, object]:
+    return {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **fields}
 
 
 @contextlib.contextmanager

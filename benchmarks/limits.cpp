@@ -23,7 +23,8 @@ double best_rate(size_t rounds, Step step) {
         for (Vec& value : values) value = Vec{} + opaque;
         for (size_t round = 0; round < rounds; ++round)
 #pragma GCC unroll 16
-          for (int way = 0; way < kWays; ++way) values[way] = step(values[way], (thread * kWays + way) * rounds + round);
+          for (int way = 0; way < kWays; ++way)
+            values[way] = step(values[way], (thread * kWays + way) * rounds + round);
         for (const Vec& value : values) opaque = std::min(0.5f, value[0]);
       });
     }
@@ -41,5 +42,6 @@ int main() {
   const size_t stream_length = (size_t{1} << 30) / sizeof(Vec) / kThreads / 4 - 101;
   const std::vector<Vec> memory(stream_length * kThreads * 4, half);
   const double reads = best_rate<4>(stream_length, [data = memory.data()](Vec sum, size_t i) { return sum + data[i]; });
-  std::printf("{\"fp32_gflops\": %.1f, \"read_gb_per_s\": %.1f}\n", fmas * sizeof(Vec) / 2 / 1e9, reads * sizeof(Vec) / 1e9);
+  std::printf("{\"fp32_gflops\": %.1f, \"read_gb_per_s\": %.1f}\n", fmas * sizeof(Vec) / 2 / 1e9,
+              reads * sizeof(Vec) / 1e9);
 }

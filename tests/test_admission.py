@@ -54,4 +54,4 @@ def test_a_full_queue_answers_429_and_health_stays_good(tiny, tmp_path):
             assert server.http.get("/health").status_code == 200
             plants.clear()
             wait_until(lambda: is_idle(server))
-        assert server.post([1, 2, 3]).status_code == 200
+        assert [server.post([1, 2, 3], n=choices).status_code for choices in (3, 4)] == [200, 400]

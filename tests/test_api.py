@@ -94,6 +94,7 @@ def test_echo_scores_prompts(server):
     assert [[score is None for score in c.logprobs.token_logprobs] for c in reply.choices] == [
         [True, False, False, False]
     ] * 2
+    assert server.post(PROMPT, max_completion_tokens=2).json()["usage"]["completion_tokens"] == 2
     generated = complete(server, logprobs=1).choices[0]
     for fields in ({"prompt": PROMPT + generated.text, "max_tokens": 0}, {"prompt": PROMPT}):
         scored = complete(server, echo=True, logprobs=1, **fields).choices[0]
@@ -185,6 +186,8 @@ def test_concurrent_clients_get_their_lone_answers(server):
         ({"prompt": "a", "max_tokens": 512}, 400, "512 more"),
         ({"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
         ({"prompt": "a", "stop_token_ids": [9999999]}, 400, "stop_token_ids"),
+        ({"prompt": "a", "stop_token_ids": [1] * 1025}, 400, "limit is 1024"),
+        ({"messages": HI * 513}, 400, "513 messages"),
         ({"prompt": "a", "stop": ["x"] * 65}, 400, "stop"),
         ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ({"prompt": "a", "temperature": 1e300}, 400, "temperature"),

@@ -85,3 +85,13 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(tiny, tmp_path
             wait_until(lambda: counter(server, "generated_tokens") > 50)
             assert server.complete([1, 2, 3])["finish_reason"] == "length"
             wait_until(lambda: counter(server, "cancellations") and is_idle(server), deadline_s=90)
+
+
+def test_a_hang_up_is_seen_behind_a_pipelined_request(tiny):
+    with Server(tiny("mamba2")) as server:
+        for stream in (False, True):
+            with server.send([1], max_tokens=30_000, stream=stream) as client:
+                client.sendall(b"GET /health HTTP/1.1\r\nHost: baton\r\n\r\n")
+                wait_until(lambda: not is_idle(server))
+            wait_until(lambda: is_idle(server))
+        assert counter(server, "cancellations") == 2

@@ -118,6 +118,8 @@ def test_json_saved_by_a_windows_editor(copy_of, encoding):
         ({"num_attention_heads": 0}, "num_attention_heads must be positive"),
         ({"num_hidden_layers": 4}, "has no tensor model.layers.3."),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"rope_parameters": {"rope_theta": 1}}, "rope_theta must be more than 1"),
+        ({"max_position_embeddings": -5}, "max_position_embeddings must be positive"),
         ({"vocab_size": None}, "vocab_size is missing"),
     ],
 )

@@ -52,6 +52,8 @@ def test_broken_and_missing_folders(copy_of, tmp_path):
     (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     assert "model.safetensors is damaged" in failure(folder)
     assert "no folder" in failure(tmp_path / "absent")
+    assert "no folder" in failure("~nobody-here/model")
+    assert "neither a folder" in failure("x" * 300)
     assert "config.json" in failure(tmp_path)
 
 

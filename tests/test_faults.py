@@ -117,3 +117,20 @@ def test_a_lease_is_renewed_while_the_receiver_lives_and_expires_when_it_does_no
         os.kill(decoder, signal.SIGCONT)
         assert disturbed.result() == undisturbed
         assert [counter(server, name, "decode-0") for name in ("handoffs_in", "prefill_tokens")] == [1, 1 + len(PROMPT)]
+
+
+def test_a_restarted_prefill_worker_takes_up_the_queue(tiny, tmp_path):
+    plants, prompts = Plants(tmp_path), [random_prompt(60, seed) for seed in range(5)]
+    with (
+        Server(tiny("llama"), *HANDOFF_FLAGS, "--max-num-seqs", 1, env=plants.env) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        plants.turn_on("hold-export-from-0")
+        plants.turn_on("hold-step-from-0")
+        response = pool.submit(server.post, prompts)
+        plants.reached("export")
+        os.kill(workers(server)["prefill-0"]["pid"], signal.SIGKILL)
+        wait_until(lambda: workers(server)["prefill-0"]["restarts"] and all_ready(server))
+        plants.clear()
+        assert response.result().status_code == 200
+        assert counter(server, "handoffs_in") == 4

@@ -79,7 +79,7 @@ def test_speculation(tiny, name, layout):
     answers = []
     for options in ({}, {"speculative_tokens": 6, "kv_cache_tokens": 400, **layout}):
         with LLM(tiny(name), **options) as llm:
-            runs = [llm.generate(prompts, SEEDED, max_tokens=300, temperature=heat) for heat in (0, 0.15)]
+            runs = [llm.generate(prompts, SEEDED, max_tokens=300, temperature=heat) for heat in (0, 0.15, 0.6)]
             answers.append([answer(completion) for run in runs for completion in run])
             assert is_idle(llm)
             drafted, accepted = counter(llm, "drafted_tokens"), counter(llm, "accepted_tokens")

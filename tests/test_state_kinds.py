@@ -95,3 +95,13 @@ def test_system_prompts_and_conversations_hit(tiny, name, layout):
     # The prefill worker saw the last prompt, but not its answer.
     assert turn.cached_tokens == (128 if layout == HANDOFF else 160)
     assert [answer(turn)] == lone_answers(tiny(name), [history])
+
+
+def test_a_conversation_goes_on_where_its_history_lies_but_a_shared_prefix_is_handed_off(tiny):
+    with LLM(tiny("granite"), prefill=1, decode=1) as llm:
+        (first,) = llm.generate(random_prompt(20), PARAMS, max_tokens=600)
+        history = first.prompt_token_ids + first.token_ids
+        assert llm.generate(history + random_prompt(50), PARAMS)[0].cached_tokens == 608
+        assert counter(llm, "prefill_tokens", "prefill-0") == counter(llm, "handoffs_failed") == 0
+        llm.generate(history + random_prompt(50, 1), PARAMS)
+        assert counter(llm, "handoffs_in") == 1

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from baton.core.request import Request
 from baton.core.state import StateSpec
-from baton.handoff.control import Cancel, Hello, Report, Submit
+from baton.handoff.control import Cancel, Hello, Report, SenderInfo, Senders, Submit
 from baton.handoff.messages import Commit, Confirm, Peer, Prefill, Progress, Refuse, Release, Renew, Send
 from baton.router.router import Expel, Router
 from baton.sim.model import run_step
@@ -38,7 +38,8 @@ def finish_step(worker, actions, now=0):
 
 
 def submit(worker, name, tokens, senders=(), now=0):
-    return worker.from_router(Submit(name, Request(tokens, len(tokens), len(tokens) + 1), list(senders)), now)
+    worker.from_router(Senders({peer.name: SenderInfo(peer, 32) for peer in senders}), now)
+    return worker.from_router(Submit(name, Request(tokens, len(tokens), len(tokens) + 1)), now)
 
 
 def used(worker):
@@ -100,7 +101,7 @@ def test_workers_that_differ_refuse_to_pair_and_name_the_field(field):
     refusal = sent(worker.from_peer(OTHER, Prefill("t", TOKENS, theirs), 0))[-1]
     assert f"differ in {field}" in refusal.reason
     router = Router(10)
-    assert not router.join("a", "decode", Hello(OTHER, FINGERPRINT, 32, 4, worker.status()))
+    assert not only(Expel, router.join("a", "decode", Hello(OTHER, FINGERPRINT, 32, 4, worker.status())))
     assert router.join("b", "prefill", Hello(OTHER, theirs, 32, 4, worker.status())) == [Expel("b", refusal.reason)]
 
 

@@ -39,6 +39,7 @@ class StreamOptions(Struct):
 class Body(Struct, kw_only=True):
     model: str | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -77,8 +78,9 @@ class Body(Struct, kw_only=True):
                 raise InvalidRequestError(f"{name} is not supported", name, "unsupported_parameter")
 
     def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+        check_number("max_completion_tokens", self.max_completion_tokens, int, 1, 2**31)
         return SamplingParams(
-            max_tokens=max_tokens,
+            max_tokens=self.max_completion_tokens or max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
@@ -141,13 +143,11 @@ class Message(Struct):
 
 class ChatBody(Body, kw_only=True):
     messages: list[Message]
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     add_generation_prompt: bool | None = None
 
     def params(self) -> SamplingParams:
-        check_number("max_completion_tokens", self.max_completion_tokens, int, 1, 2**31)
         check_number("max_tokens", self.max_tokens, int, 1, 2**31)
         check_number("top_logprobs", self.top_logprobs, int, 0, MAX_TOP_LOGPROBS)
         if self.top_logprobs and not self.logprobs:
@@ -155,4 +155,4 @@ class ChatBody(Body, kw_only=True):
         if self.echo:
             raise InvalidRequestError("echo is supported only by /v1/completions", "echo", "unsupported_parameter")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return self._params(self.max_completion_tokens or self.max_tokens, logprobs)
+        return self._params(self.max_tokens, logprobs)

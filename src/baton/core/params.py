@@ -1,12 +1,13 @@
 """What a user may ask of one generation."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from baton.core.errors import InvalidRequestError
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
+MAX_STOP_TOKENS = 1024
 MAX_STOP_CHARACTERS = 1024
 MAX_TEMPERATURE = 100
 
@@ -37,8 +38,12 @@ class SamplingParams:
         check_number("top_k", self.top_k, int, -1, 2**31 - 1)
         check_number("seed", self.seed, int, -(2**63), 2**64 - 1)
         check_number("logprobs", self.logprobs, int, 0, MAX_TOP_LOGPROBS)
-        if len(self.stops) > MAX_STOPS:
-            raise InvalidRequestError(f"stop has {len(self.stops)} strings; the limit is {MAX_STOPS}", "stop")
+        for name, values, most in (
+            ("stop", self.stop, MAX_STOPS),
+            ("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS),
+        ):
+            if isinstance(values, Sized) and not isinstance(values, str) and len(values) > most:
+                raise InvalidRequestError(f"{name} has {len(values)} entries; the limit is {most}", name)
         if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_CHARACTERS for stop in self.stops):
             raise InvalidRequestError(f"each stop must be a string of at most {MAX_STOP_CHARACTERS} characters", "stop")
 

@@ -59,8 +59,20 @@ class _Control(Struct, frozen=True, tag=True):
 class Submit(_Control, frozen=True):
     attempt: str
     request: Request
-    # The workers that may prefill it, best first.
-    prefill_peers: list[Peer]
+    # The id of the worker to ask first for the prefill.
+    preferred_sender: str | None = None
+    may_hand_off: bool = True
+
+
+class SenderInfo(Struct, frozen=True):
+    peer: Peer
+    max_length: int
+
+
+class Senders(_Control, frozen=True):
+    """From now on, these workers prefill for this one. By id."""
+
+    senders: dict[str, SenderInfo]
 
 
 class Cancel(_Control, frozen=True):
@@ -90,5 +102,5 @@ class Goodbye(_Control, frozen=True):
     reason: str
 
 
-ToWorker = Submit | Cancel | Ping
+ToWorker = Submit | Senders | Cancel | Ping
 ToRouter = Hello | Report | Goodbye

@@ -33,6 +33,8 @@ class Prefill(_Message, frozen=True):
 
     tokens: list[int]
     fingerprint: Fingerprint
+    # How much the receiver has cached, if it would rather go on from there than have far more computed again.
+    receiver_hit: int = 0
 
 
 class Renew(_Message, frozen=True):
@@ -61,6 +63,8 @@ class Refuse(_Message, frozen=True):
     """The transfer is over, and what was copied must not be used."""
 
     reason: str
+    # Nothing went wrong: the receiver is better placed to do the work.
+    declined: bool = False
 
 
 ToSender = Prefill | Renew | Commit | Release

@@ -34,7 +34,9 @@ class Arrived(NamedTuple):
 
 class Failed(NamedTuple):
     transfer: str
-    reason: str
+    sender: Peer
+    # None if the sender declined, which is no fault.
+    reason: str | None
 
 
 ReceiverEffect = Send | Pull | Arrived | Failed
@@ -92,7 +94,13 @@ class Receiver:
             return []
         if isinstance(message, Refuse):
             del self.imports[transfer]
-            return [Failed(transfer, f"{state.sender.name} refused: {message.reason}")]
+            return [
+                Failed(
+                    transfer,
+                    state.sender,
+                    None if message.declined else f"{state.sender.name} refused: {message.reason}",
+                )
+            ]
         if isinstance(message, Confirm):
             if state.phase is not _Phase.COMMITTING:
                 return self._give_up(transfer, f"{state.sender.name} confirmed before the commit")
@@ -122,9 +130,9 @@ class Receiver:
 
     def peer_lost(self, name: str) -> list[ReceiverEffect]:
         orphans = [transfer for transfer, state in self.imports.items() if state.sender.name == name]
-        for transfer in orphans:
-            del self.imports[transfer]
-        return [Failed(transfer, f"the link to {name} broke") for transfer in orphans]
+        return [
+            Failed(transfer, self.imports.pop(transfer).sender, f"the link to {name} broke") for transfer in orphans
+        ]
 
     def tick(self, now: float) -> list[ReceiverEffect]:
         effects: list[ReceiverEffect] = []
@@ -157,4 +165,5 @@ class Receiver:
         return Send(state.sender, Commit(transfer) if state.phase is _Phase.COMMITTING else Renew(transfer))
 
     def _give_up(self, transfer: str, reason: str) -> list[ReceiverEffect]:
-        return [*self.abandon(transfer), Failed(transfer, reason)]
+        failure = Failed(transfer, self.imports[transfer].sender, reason)
+        return [*self.abandon(transfer), failure]

@@ -66,8 +66,8 @@ class Sender:
         export.ready_tokens, export.cached_tokens = ready_tokens, cached_tokens
         return [self._progress(transfer)]
 
-    def fail(self, transfer: str, reason: str) -> list[SenderEffect]:
-        receiver, refusal = self.exports[transfer].receiver, Refuse(transfer, reason)
+    def fail(self, transfer: str, reason: str, declined: bool = False) -> list[SenderEffect]:
+        receiver, refusal = self.exports[transfer].receiver, Refuse(transfer, reason, declined)
         return [*self._end(refusal), Send(receiver, refusal)]
 
     def peer_lost(self, name: str) -> list[SenderEffect]:

@@ -51,8 +51,9 @@ class Blocks:
         self.norm_offset = 0.0
         # Multiplies what a block adds to the residual stream.
         self.residual_scale = 1.0
+        has_length = config.fields.get("max_position_embeddings") is not None
         # None if the model has no length of its own.
-        self.max_length = config.optional("max_position_embeddings", int)
+        self.max_length = config.size("max_position_embeddings") if has_length else None
 
     def activation(self, field: str, default: str) -> Activation:
         name = self.config.get(field, str, default)

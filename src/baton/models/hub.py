@@ -1,5 +1,6 @@
 """Turns MODEL into a folder, downloading from the Hugging Face hub only what is not cached."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,10 +24,11 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 def find_model(model: str, check_config: Callable[[Path], object]) -> Path:
     """`check_config` gets the folder before any weights are downloaded, and may raise to prevent that."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return path
-    if path.is_file():
+    # These, unlike Path's own methods, say no to a name that cannot exist instead of raising.
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.isfile(path):
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors weights")
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise StartupError(f"there is no folder {model!r}")

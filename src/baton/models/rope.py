@@ -33,6 +33,8 @@ def rope_frequencies(settings: Config, head_dim: int) -> tuple[Weight, float]:
         raise settings.error(f"type {rope_type!r} is not supported; the supported types are {', '.join(_SCALINGS)}")
     if settings.positive("partial_rotary_factor") != 1 or head_dim % 2:
         raise settings.error("rotating only a part of each head (partial_rotary_factor) is not supported")
+    if settings.positive("rope_theta") <= 1:
+        raise settings.error("rope_theta must be more than 1")
     plain = settings.positive("rope_theta") ** (-np.arange(0, head_dim, 2) / head_dim)
     frequencies, scale = _SCALINGS[rope_type](plain, settings)
     return Weight.constant(frequencies), scale

@@ -12,13 +12,8 @@ def decoders(members: Collection[Member], job: Job) -> list[Member]:
     return sorted(chosen, key=lambda member: (not member.responsive, len(member.jobs) / member.hello.max_sequences))
 
 
-def prefillers(members: Collection[Member], decoder: Member, job: Job) -> list[Member]:
-    """Those that may prefill for `decoder`, least busy first."""
-    if decoder.role == "prefill" or job.suspect:
-        return []
-    able = [
-        member
-        for member in members
-        if member.role == "prefill" and member.responsive and member.hello.max_length >= len(job.tokens)
-    ]
-    return sorted(able, key=lambda member: member.prefill_load)
+def best_prefiller(members: Collection[Member], decoder: Member, job: Job) -> Member | None:
+    if decoder.role == "prefill":
+        return None
+    able = [one for one in members if one.role == "prefill" and one.hello.max_length >= len(job.tokens)]
+    return min(able, key=lambda member: (not member.responsive, member.prefill_load), default=None)

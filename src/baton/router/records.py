@@ -62,6 +62,11 @@ class Job:
     def suspect(self) -> bool:
         return self.faults >= _FAULTS_BEFORE_ISOLATION
 
+    @property
+    def is_proven_guilty(self) -> bool:
+        """Whether one more fault, now, is its own. Until it is admitted, an earlier step may still be the cause."""
+        return self.suspect and (self.admitted or self.faults >= 2 * _FAULTS_BEFORE_ISOLATION)
+
     def blame(self) -> None:
         self.faults, self.fault_position = self.faults + 1, self.next_position
 

@@ -4,9 +4,9 @@ import itertools
 from typing import NamedTuple
 
 from baton.core.request import FinishReason, Request, Token, Update
-from baton.handoff.control import Cancel, Hello, Output, Ping, Report, Role, Submit, ToWorker
+from baton.handoff.control import Cancel, Hello, Output, Ping, Report, Role, SenderInfo, Senders, Submit, ToWorker
 from baton.handoff.messages import Fingerprint, mismatch
-from baton.router.placement import decoders, prefillers
+from baton.router.placement import best_prefiller, decoders
 from baton.router.records import Job, Member
 
 # Deadlines are counted in ticks, not read off a clock: a router that was itself paused must not blame its workers.
@@ -68,28 +68,27 @@ class Router:
         job.cancelled = True
         if job.member:
             return [Tell(job.member.id, Cancel(job.attempt))]
-        return [self._finish(job, [], "cancelled"), *(self._place() if job.suspect else [])]
+        return [self._finish(job, [], "cancelled")]
 
     def join(self, worker: str, role: Role, hello: Hello) -> list[RouterAction]:
         self._fingerprint = self._fingerprint or hello.fingerprint
         if problem := mismatch(self._fingerprint, hello.fingerprint):
             return [Expel(worker, problem)]
         self.members[worker] = Member(worker, role, hello, hello.status)
-        return self._place()
+        return self._announce() + self._place()
 
     def set_role(self, worker: str, role: Role) -> list[RouterAction]:
         self.members[worker].role = role
-        return self._place()
+        return self._announce() + self._place()
 
     def leave(self, worker: str, fault: str | None) -> list[RouterAction]:
         """`fault` says how it died. It is None if the worker left in good order, so that no request is suspected."""
         if (member := self.members.pop(worker, None)) is None:
             return []
-        jobs = list(member.jobs.values())
+        jobs = member.jobs.values()
         # Only what had been admitted can have been running. If nothing had, the fault lies in taking a request in.
         involved = {job for job in jobs if job.admitted} or set(jobs)
-        actions = [action for job in jobs for action in self._retry(job, fault if job in involved else None)]
-        return actions + self._place()
+        return self._evacuate(member, fault, involved) + self._announce() + self._place()
 
     def report(self, worker: str, report: Report) -> list[RouterAction]:
         if (member := self.members.get(worker)) is None:
@@ -108,10 +107,15 @@ class Router:
     def tick(self) -> list[RouterAction]:
         """Call every TICK_S while `needs_ticks`."""
         actions: list[RouterAction] = []
-        for member in list(self.members.values()):
-            if member.unanswered_pings >= SILENT_TICKS:
-                reason = f"it did not answer for {SILENT_TICKS * TICK_S:g} s"
-                actions += [Expel(member.id, reason), *self.leave(member.id, reason)]
+        silent = [member for member in self.members.values() if member.unanswered_pings >= SILENT_TICKS]
+        reason = f"it did not answer for {SILENT_TICKS * TICK_S:g} s"
+        # All go before anything is placed, or a request could be sent from one to the next.
+        for member in silent:
+            del self.members[member.id]
+            admitted = {job for job in member.jobs.values() if job.admitted}
+            actions += [Expel(member.id, reason), *self._evacuate(member, reason, admitted)]
+        if silent:
+            actions += self._announce() + self._place()
         for job in list(self._unplaced.values()):
             job.unplaceable_ticks = 0 if decoders(self.members.values(), job) else job.unplaceable_ticks + 1
             if job.unplaceable_ticks > UNPLACEABLE_TICKS:
@@ -123,6 +127,15 @@ class Router:
         for member in self.members.values():
             member.unanswered_pings += 1
         return [Tell(worker, Ping()) for worker in self.members]
+
+    def _announce(self) -> list[RouterAction]:
+        members = self.members.values()
+        senders = {one.id: SenderInfo(one.hello.peer, one.hello.max_length) for one in members if one.role == "prefill"}
+        return [Tell(member.id, Senders({} if member.role == "prefill" else senders)) for member in members]
+
+    def _evacuate(self, member: Member, fault: str | None, involved: set[Job]) -> list[RouterAction]:
+        jobs = list(member.jobs.values())
+        return [action for job in jobs for action in self._retry(job, fault if job in involved else None)]
 
     def _take(self, job: Job, member: Member, output: Output) -> list[RouterAction]:
         job.admitted = True
@@ -141,7 +154,7 @@ class Router:
     def _retry(self, job: Job, fault: str | None) -> list[RouterAction]:
         if job.cancelled:
             return [self._finish(job, [], "cancelled")]
-        if fault is not None and job.suspect:
+        if fault is not None and job.is_proven_guilty:
             return [self._finish(job, [], "error", f"the request brought down a worker even when run alone: {fault}")]
         if fault is not None:
             job.blame()
@@ -165,16 +178,19 @@ class Router:
         actions: list[RouterAction] = []
         if not self._unplaced or all(member.isolating for member in self.members.values()):
             return actions
-        emptying: set[Member] = set()
-        for job in sorted(self._unplaced.values(), key=lambda job: (not job.suspect, job.arrival)):
-            free = [m for m in decoders(self.members.values(), job) if not m.isolating and m not in emptying]
-            if not free:
-                continue
-            if job.suspect and free[0].jobs:
-                # One worker at a time is kept clear of new work, until the suspects have had it to themselves.
-                emptying = emptying or {free[0]}
-                continue
-            actions.append(self._assign(job, free[0]))
+        suspects = sorted((job for job in self._unplaced.values() if job.suspect), key=lambda job: job.arrival)
+        # One worker at a time is given over to suspects. What it was doing goes elsewhere, or waits for a few tokens
+        # of each suspect.
+        if suspects and not any(member.isolating for member in self.members.values()):
+            for job in suspects:
+                if able := decoders(self.members.values(), job):
+                    actions += [Tell(able[0].id, Cancel(attempt)) for attempt in able[0].jobs]
+                    actions += [*self._evacuate(able[0], None, set()), self._assign(job, able[0])]
+                    break
+        for job in sorted(self._unplaced.values(), key=lambda job: job.arrival):
+            free = [member for member in decoders(self.members.values(), job) if not member.isolating]
+            if free and not job.suspect:
+                actions.append(self._assign(job, free[0]))
         return actions
 
     def _assign(self, job: Job, member: Member) -> Tell:
@@ -182,8 +198,8 @@ class Router:
         job.attempts += 1
         job.member, job.admitted, member.isolating = member, False, job.suspect
         member.jobs[job.attempt] = job
-        senders = prefillers(self.members.values(), member, job)
-        if senders:
-            job.prefiller, job.prefill_load = senders[0], len(job.tokens)
-            job.prefiller.prefill_load += job.prefill_load
-        return Tell(member.id, Submit(job.attempt, job.remainder(), [sender.hello.peer for sender in senders]))
+        if prefiller := best_prefiller(self.members.values(), member, job):
+            job.prefiller, job.prefill_load = prefiller, len(job.tokens)
+            prefiller.prefill_load += job.prefill_load
+        submit = Submit(job.attempt, job.remainder(), prefiller.id if prefiller else None, may_hand_off=not job.suspect)
+        return Tell(member.id, submit)

@@ -25,8 +25,8 @@ class Schedule:
     # Those that lost their state and wait again, in their old place in the queue.
     evicted: list[Sequence] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
-    # Of the admitted, those that await a snapshot, with the parts of it that are not cached.
-    reserved: list[tuple[Sequence, list[Unit]]] = field(default_factory=list)
+    # Of the admitted, those that await a snapshot, with the parts of it that are not cached, and their prefix hit.
+    reserved: list[tuple[Sequence, list[Unit], int]] = field(default_factory=list)
 
 
 class Outcome(NamedTuple):
@@ -91,7 +91,7 @@ class Scheduler:
     def fulfil(self, sequence: Sequence) -> None:
         """The reserved snapshot has arrived and was verified."""
         assert sequence.holding and sequence.phase is Phase.RESERVED
-        sequence.phase, sequence.max_own_prefill = Phase.RUNNING, None
+        sequence.phase = Phase.RUNNING
         self.cache.advance(sequence.holding, 0, sequence.goal)
 
     def schedule(self) -> Schedule:
@@ -179,7 +179,7 @@ class Scheduler:
             schedule.admitted.append(sequence)
             if imported:
                 sequence.phase = Phase.RESERVED
-                schedule.reserved.append((sequence, missing))
+                schedule.reserved.append((sequence, missing, hit))
                 continue
             sequence.phase = Phase.RUNNING
             if sequence.cached_tokens is None:

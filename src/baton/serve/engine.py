@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, assert_never
 
-from baton.core.errors import OverloadedError, UnavailableError
+from baton.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from baton.core.request import Request, Update
 from baton.handoff.control import Counters, Hello, PoolStatus, Report, WorkerStatus
 from baton.router.router import TICK_S, Expel, Router, RouterAction, Tell
@@ -31,6 +31,8 @@ class LocalEngine:
             raise
         self.accepting = True
         self._max_waiting = options.max_waiting
+        rows = sum(setup.config.max_sequences for setup in self.deployment.workers if setup.role != "prefill")
+        self._most_requests = rows + options.max_waiting
         self._router = Router(options.max_waiting)
         self._supervisors: dict[str, Supervisor] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -59,6 +61,9 @@ class LocalEngine:
     def submit(self, requests: Sequence[Request], on_update: Callable[[Update], object]) -> list[str]:
         if not self.accepting:
             raise UnavailableError("the engine is shutting down")
+        if len(requests) > self._most_requests:
+            limit = f"--max-num-seqs and --max-waiting allow {self._most_requests}"
+            raise InvalidRequestError(f"{len(requests)} choices can never be taken at once: {limit}", "n")
         if not self._router.has_room_for(len(requests)):
             raise OverloadedError(f"the queue is full: its limit is {self._max_waiting} requests (--max-waiting)")
         ids = [f"r{next(self._request_numbers)}" for _ in requests]

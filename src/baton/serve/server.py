@@ -12,6 +12,7 @@ import uvicorn
 
 from baton.api.app import create_app
 from baton.core.errors import StartupError
+from baton.serve.connection import Connection
 from baton.serve.engine import LocalEngine
 
 # The kernel drops a client that has taken no data for this long, which cancels its request like any hang-up.
@@ -56,7 +57,7 @@ async def serve_http(engine: LocalEngine, sock: socket.socket, names: Sequence[s
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
         create_app(engine, engine.deployment.prompter, names),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -26,7 +26,7 @@ class Cluster:
         self.nodes: dict[str, Node] = {}
         self.received: defaultdict[str, list[Token]] = defaultdict(list)
         self.endings: dict[str, tuple[float, Update]] = {}
-        # Requests that had a worker to themselves when it died of something else. No router can tell that from guilt.
+        # Suspects that were running alone when their worker died of something else. No router can tell that from guilt.
         self.framed: set[str] = set()
         self._log = log
         self._joined: dict[str, Node] = {}
@@ -123,8 +123,7 @@ class Cluster:
         return self.router.tick()
 
     def _note_framed(self, worker: str) -> None:
-        if len(jobs := self.router.members[worker].jobs) == 1:
-            self.framed.update(job.id for job in jobs.values())
+        self.framed.update(job.id for job in self.router.members[worker].jobs.values() if job.is_proven_guilty)
 
     def _break_links(self, node: Node) -> None:
         for other in self.nodes.values():

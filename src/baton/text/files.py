@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ def read_chat_template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        return _read_text(Path(given).expanduser())
+        return _read_text(Path(os.path.expanduser(given)))
     except (OSError, ValueError) as error:
         raise StartupError(f"--chat-template is neither a template nor a Unicode file: {error}") from error
 

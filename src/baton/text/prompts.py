@@ -37,7 +37,9 @@ class Prompter:
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> Prompt:
         if not messages:
             raise InvalidRequestError("messages is empty", "messages")
-        self._refuse_hopeless(sum(len(message.get("content") or "") + 1 for message in messages), "messages")
+        if len(messages) > self.context_tokens:
+            raise _too_long(f"there are {len(messages)} messages", self._context_limit, "messages")
+        self._refuse_hopeless(sum(len(str(value)) for message in messages for value in message.values()), "messages")
         return self._checked(Prompt(self.tokenizer.encode_chat(messages, add_generation_prompt)), "messages")
 
     def reply(self, prompt: Prompt, params: SamplingParams, choice: int = 0) -> Reply:

@@ -1,7 +1,9 @@
 """Joins the sender to the scheduler. An export is a sequence that stops at its snapshot, under its transfer's name."""
 
+from collections import deque
 from collections.abc import Iterable
 
+from baton.cache.pool import Key
 from baton.core.request import Request
 from baton.core.state import Unit
 from baton.handoff.messages import Peer, Prefill, Send, ToSender, mismatch
@@ -11,6 +13,8 @@ from baton.scheduler.sequence import Sequence
 from baton.worker.actions import Action
 from baton.worker.config import WorkerConfig
 
+_REMEMBERED_DECLINES = 1024
+
 
 class Exports:
     def __init__(self, config: WorkerConfig, scheduler: Scheduler, actions: list[Action]) -> None:
@@ -18,6 +22,7 @@ class Exports:
         self._config = config
         self._scheduler = scheduler
         self._actions = actions
+        self._declined: deque[Key] = deque(maxlen=_REMEMBERED_DECLINES)
 
     def receive(self, receiver: Peer, message: ToSender, now: float) -> None:
         self._carry_out(self.sender.receive(receiver, message, now))
@@ -66,5 +71,22 @@ class Exports:
             problem = f"it hands off prompts of 2 to {self._config.max_length} tokens, not {length}"
         if problem:
             self._carry_out(self.sender.fail(prefill.transfer, problem))
-        else:
-            self._scheduler.add(prefill.transfer, Request(prefill.tokens, report_from=length, max_length=length))
+            return
+        sequence = self._scheduler.add(prefill.transfer, Request(prefill.tokens, report_from=length, max_length=length))
+        if self._should_decline(sequence, prefill.receiver_hit):
+            self._carry_out(self.sender.fail(prefill.transfer, "its receiver has far more cached", declined=True))
+
+    def _should_decline(self, sequence: Sequence, receiver_hit: int) -> bool:
+        """A conversation's history lies on its decode worker, and is not worth computing again for one more turn.
+
+        A prefix that comes a second time is one that many prompts share, so it is worth having here too.
+        """
+        cache, length = self._scheduler.cache, len(sequence.tokens)
+        cache.name_prefixes(sequence.keys, sequence.tokens, sequence.goal)
+        border = receiver_hit // cache.spec.page_tokens
+        if not 0 < border <= len(sequence.keys) or sequence.keys[border - 1] in self._declined:
+            return False
+        if length - cache.longest_hit(sequence.keys, sequence.goal) <= 2 * (length - receiver_hit):
+            return False
+        self._declined.append(sequence.keys[border - 1])
+        return True

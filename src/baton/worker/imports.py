@@ -2,15 +2,27 @@
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from baton.cache.holds import Pin
 from baton.core.state import Unit
+from baton.handoff.control import SenderInfo
 from baton.handoff.messages import Peer, Prefill, Send, ToReceiver
 from baton.handoff.receiver import Arrived, Failed, Pull, Receiver, ReceiverEffect
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Sequence
 from baton.worker.actions import Action, StartCopy, StopCopy, Warn
 from baton.worker.config import WorkerConfig
+
+# Bounds what one request can cost, should it be what makes its senders fail.
+_MOST_SENDERS_TRIED = 3
+
+
+@dataclass(slots=True)
+class _Offer:
+    preferred: str | None
+    # By incarnation, so that a restarted worker counts as new.
+    tried: set[str] = field(default_factory=set)
 
 
 class Imports:
@@ -23,27 +35,34 @@ class Imports:
         self._config = config
         self._scheduler = scheduler
         self._actions = actions
-        self._senders: dict[Sequence, list[Peer]] = {}
+        self._senders: dict[str, SenderInfo] = {}
+        self._offers: dict[Sequence, _Offer] = {}
         self._transfer_of: dict[Sequence, str] = {}
         self._sequence_of: dict[str, Sequence] = {}
         self._tries = itertools.count()
 
-    def offer(self, sequence: Sequence, senders: list[Peer]) -> None:
-        """Lets the sequence be prefilled by the first of these that manages to."""
-        if senders:
-            self._senders[sequence], sequence.max_own_prefill = senders, self._config.max_local_prefill
-        else:
-            self._senders.pop(sequence, None)
-            sequence.max_own_prefill = None
+    def set_senders(self, senders: dict[str, SenderInfo]) -> None:
+        self._senders = senders
+        for sequence in self._offers:
+            self._refresh(sequence)
 
-    def is_offered(self, sequence: Sequence) -> bool:
-        return sequence in self._senders
+    def offer(self, sequence: Sequence, preferred: str | None) -> None:
+        """Lets the sequence be prefilled by whichever sender there is when its turn comes."""
+        self._offers[sequence] = _Offer(preferred)
+        self._refresh(sequence)
 
-    def begin(self, sequence: Sequence, missing: list[Unit], now: float) -> None:
-        transfer = f"{sequence.id}/{self._name}/{next(self._tries)}"
+    def withdraw(self, sequence: Sequence) -> None:
+        self.abandon(sequence)
+        self._offers.pop(sequence, None)
+        sequence.max_own_prefill = None
+
+    def begin(self, sequence: Sequence, missing: list[Unit], own_hit: int, now: float) -> None:
+        transfer, sender = f"{sequence.id}/{self._name}/{next(self._tries)}", self._next_sender(sequence)
+        assert sender
         self._transfer_of[sequence], self._sequence_of[transfer] = transfer, sequence
-        prefill = Prefill(transfer, list(sequence.tokens), self._config.fingerprint)
-        self._carry_out(self.receiver.begin(self._senders[sequence][0], prefill, missing, now))
+        receiver_hit = own_hit if self._config.max_local_prefill else 0
+        prefill = Prefill(transfer, list(sequence.tokens), self._config.fingerprint, receiver_hit)
+        self._carry_out(self.receiver.begin(sender, prefill, missing, now))
 
     def abandon(self, sequence: Sequence) -> None:
         """Ends the sequence's transfer, if it has one."""
@@ -79,12 +98,27 @@ class Imports:
                     sequence = self._close(transfer)
                     sequence.cached_tokens = cached_tokens
                     self._scheduler.fulfil(sequence)
-                case Failed(transfer, reason):
-                    self.failed += 1
+                    self.withdraw(sequence)
+                case Failed(transfer, sender, reason):
                     sequence = self._close(transfer)
-                    self._actions.append(Warn(f"request {sequence.id} will be prefilled elsewhere, because {reason}"))
-                    self.offer(sequence, self._senders[sequence][1:])
+                    if reason is not None:
+                        self.failed += 1
+                        self._actions.append(Warn(f"request {sequence.id} will be prefilled elsewhere: {reason}"))
+                    self._offers[sequence].tried.add(sender.name)
+                    self._refresh(sequence)
                     self._scheduler.requeue(sequence)
+
+    def _refresh(self, sequence: Sequence) -> None:
+        sequence.max_own_prefill = self._config.max_local_prefill if self._next_sender(sequence) else None
+
+    def _next_sender(self, sequence: Sequence) -> Peer | None:
+        offer = self._offers[sequence]
+        if len(offer.tried) >= _MOST_SENDERS_TRIED:
+            return None
+        for _, sender in sorted(self._senders.items(), key=lambda item: item[0] != offer.preferred):
+            if sender.peer.name not in offer.tried and sender.max_length >= len(sequence.tokens):
+                return sender.peer
+        return None
 
     def _pull(self, pull: Pull) -> None:
         holding = self._sequence_of[pull.transfer].holding

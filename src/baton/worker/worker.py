@@ -3,7 +3,7 @@
 from baton.cache.cache import Cache
 from baton.core.request import FinishReason
 from baton.core.step import StepPlan, StepResult
-from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Submit, ToWorker, WorkerStatus
+from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Senders, Submit, ToWorker, WorkerStatus
 from baton.handoff.messages import Peer, PeerMessage, ToSender
 from baton.scheduler.pacing import Pacer
 from baton.scheduler.scheduler import Outcome, Scheduler
@@ -41,6 +41,8 @@ class Worker:
     def from_router(self, message: ToWorker, now: float) -> list[Action]:
         if isinstance(message, Submit):
             self._submit(message)
+        elif isinstance(message, Senders):
+            self.imports.set_senders(message.senders)
         elif isinstance(message, Cancel):
             self._cancel(message.attempt)
         else:
@@ -115,14 +117,14 @@ class Worker:
             return
         sequence = self.scheduler.add(submit.attempt, request)
         # Logits are not part of a snapshot, so a prompt is scored where it is computed.
-        if request.report_from >= len(request.tokens):
-            self.imports.offer(sequence, submit.prefill_peers)
+        if submit.may_hand_off and request.report_from >= len(request.tokens):
+            self.imports.offer(sequence, submit.preferred_sender)
 
     def _cancel(self, attempt: str) -> None:
         if (sequence := self.scheduler.sequences.get(attempt)) is None:
             return
         self._cancellations += 1
-        if self.config.deferred_cancel and self.imports.is_offered(sequence):
+        if self.config.deferred_cancel and sequence.max_own_prefill is not None:
             self._deferred_cancels.add(sequence)
         else:
             self._end(sequence, "cancelled")
@@ -133,8 +135,7 @@ class Worker:
         self._outputs.append(Output(sequence.id, finish=finish, error=error))
 
     def _forget(self, sequence: Sequence) -> None:
-        self.imports.abandon(sequence)
-        self.imports.offer(sequence, [])
+        self.imports.withdraw(sequence)
         self._deferred_cancels.discard(sequence)
 
     def _close_step(self, result: StepResult, shared_fault: bool, now: float) -> list[Action]:
@@ -192,8 +193,8 @@ class Worker:
                 self.exports.advanced(sequence)
             else:
                 self._outputs.append(Output(sequence.id))
-        for sequence, missing in schedule.reserved:
-            self.imports.begin(sequence, missing, now)
+        for sequence, missing, hit in schedule.reserved:
+            self.imports.begin(sequence, missing, hit, now)
         if schedule.plan:
             self._plan, self._step_began = schedule.plan, now
             self._actions.append(RunStep(schedule.plan))

@@ -1,0 +1,65 @@
+"""What the handoff, speculation, int8 and a long context cost or gain, each in alternation with its baseline."""
+
+import math
+import statistics
+
+from harness import HANDOFF, MODEL, Server, limits, prompts, serve
+
+from baton.backends.cpu.weights import instruction_sets, packed_bytes
+from baton.bench.prompts import STORY
+from baton.models.loader import load_model
+
+
+def decode_s(server: Server, prompt: list[int], tokens: int, **fields: object) -> float:
+    times_s = server.token_times(prompt, tokens, **fields)
+    return times_s[-1] - times_s[0]
+
+
+def handoff() -> None:
+    """One thread computes the prompt in each case."""
+    with serve("--threads", "1") as local, serve(*HANDOFF) as shm, serve(*HANDOFF, "--transport", "tcp") as tcp:
+        rounds = [[one.token_times(prompts().fresh(1024), 1)[0] for one in (local, shm, tcp)] for _ in range(5)]
+    local_s, shm_s, tcp_s = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"first token of 1,024: {local_s:.2f} s local, {shm_s / local_s - 1:+.1%} shm, {tcp_s / local_s - 1:+.1%} tcp"
+    )
+
+
+def speculation() -> None:
+    passage = STORY.split("\n\n")[0]
+    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}".format
+    edit = chat(f"Copy this text, but change nine to ten.\n\n{passage}", "The ferry left")
+    tasks = {
+        "copy and edit": (edit, 0),
+        "explain": (chat("Explain how vaccines work.", ""), 0),
+        "story, sampled": (chat("Write a story about a dragon.", ""), 0.8),
+    }
+    with serve() as plain, serve("--speculative-tokens", "8") as drafting:
+        for name, (text, temperature) in tasks.items():
+            prompt, fields = prompts().encode(text), {"temperature": temperature, "seed": 1}
+            ratios = [
+                decode_s(plain, prompt, 96, **fields) / decode_s(drafting, prompt, 96, **fields) for _ in range(5)
+            ]
+            print(f"speculation, {name}: {statistics.median(ratios):.2f}x")
+
+
+def int8_perplexity() -> None:
+    for flags in ([], ["--quantization", "int8"]):
+        with serve(*flags) as server:
+            reply = server.complete(prompts().encode(STORY), 0, echo=True, logprobs=0)
+        scores = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+        print(f"perplexity {flags}: {math.exp(-statistics.mean(scores)):.3f} over {len(scores)} tokens")
+
+
+def long_context() -> None:
+    graph, prompt = load_model(MODEL).graph, prompts().fresh(8000)
+    step_bytes = packed_bytes(graph, instruction_sets()[0]) + 8032 * graph.state_bytes["full"]
+    with serve() as server:
+        for _ in range(3):
+            rate = 64 / decode_s(server, prompt, 65)
+            share = rate * step_bytes / 1e9 / limits()["read_gb_per_s"]
+            print(f"decode at 8,000 tokens: {rate:.1f} tokens/s, {share:.0%} of the bandwidth limit")
+
+
+for benchmark in (handoff, speculation, int8_perplexity, long_context):
+    benchmark()
