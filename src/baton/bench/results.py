@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from rich.table import Table
@@ -19,7 +20,7 @@ class Run(msgspec.Struct, kw_only=True):
     url: str
     model: str
     # By workload, then by name.
-    figures: dict[str, dict[str, float]]
+    figures: dict[str, dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e300)]]]
 
 
 def load_run(path: Path) -> Run:

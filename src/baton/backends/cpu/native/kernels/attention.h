@@ -54,6 +54,8 @@ class HeadPages {
 // Where the keys and values of some positions lie, looked up once for all the rows that read them.
 struct Run {
   const uint16_t *keys, *values;
+  // For prefetching: a slice of the keys one split further on.
+  const uint16_t* later_keys;
   int position, count;
 };
 
@@ -89,25 +91,25 @@ inline void write_token(const Attention& op, const HeadPages& pages, int positio
 }
 
 // Writes scores[row][position - origin] for the positions of `runs`, and rubbish up to a vector past them.
-template <int kRows>
+template <int kRows, bool kPrefetch>
 [[gnu::noinline]] void score(const Attention& op, const float* queries, const Run* runs, int run_count, int origin,
-                             float* scores, bool prefetch) {
+                             float* scores) {
   constexpr int kVectors = tile_vectors(kRows);
   const ptrdiff_t key_stride = op.page_tokens;
   for (int first = 0; first < run_count; first += kVectors) {
     const Run* run[kVectors];
     for (int v = 0; v < kVectors; ++v) run[v] = runs + std::min(first + v, run_count - 1);
-    if (prefetch) {
-      for (int next = first + kVectors; next < std::min(run_count, first + 2 * kVectors); ++next) {
-        // A page's runs share its rows of keys, so each fetches a slice of them the size of its own values.
-        const uint16_t* keys = runs[next].values - op.head_dim * op.page_tokens;
-        for (int i = 0; i < runs[next].count * op.head_dim; i += 32)
-          __builtin_prefetch(keys + i), __builtin_prefetch(runs[next].values + i, 0, 2);
-      }
-    }
+    // A page's runs share its rows of keys, so each fetches a slice of them the size of its own values.
+    const uint16_t* ahead[kVectors];
+    for (int v = 0; v < kVectors; ++v)
+      ahead[v] = runs[std::min(first + kVectors + v, run_count - 1)].values - op.head_dim * op.page_tokens;
     Vec sums[kRows][kVectors] = {};
     multiply_add(sums, queries, op.head_dim, op.head_dim, [&](ptrdiff_t d, Vec* keys) {
-      for (int v = 0; v < kVectors; ++v) keys[v] = widen(load<Halves>(run[v]->keys + d * key_stride));
+      for (int v = 0; v < kVectors; ++v) {
+        keys[v] = widen(load<Halves>(run[v]->keys + d * key_stride));
+        if (kPrefetch && (d + v) % 2 == 0)
+          __builtin_prefetch(ahead[v] + d * kLanes), __builtin_prefetch(run[v]->values + d * kLanes);
+      }
     });
     for_tile<kRows, kVectors>(
         [&](int r, int v) { store(scores + r * kScoreStride + run[v]->position - origin, sums[r][v]); });
@@ -136,7 +138,7 @@ inline void weigh(float* scores, Range own, Range all, float scale, float& top, 
   weight = sum_lanes(total);
 }
 
-template <int kRows>
+template <int kRows, bool kPrefetch>
 [[gnu::noinline]] void mix_values(const Attention& op, const float* weights, const Run* runs, int run_count, int origin,
                                   int end, Partials out) {
   constexpr int kVectors = tile_vectors(kRows);
@@ -147,6 +149,8 @@ template <int kRows>
       const uint16_t* values = run->values + d;
       multiply_add(sums, weights + run->position - origin, kScoreStride, std::min(run->count, end - run->position),
                    [&](ptrdiff_t token, Vec* loaded) {
+                     if (kPrefetch)
+                       __builtin_prefetch(run->later_keys + token * kVectors * kLanes + d * run->count, 0, 2);
                      for (int v = 0; v < kVectors; ++v)
                        loaded[v] = widen(load<Halves>(values + token * head_dim + v * kLanes));
                    });
@@ -203,7 +207,9 @@ class QueryBlock {
     int run_count = 0;
     for (int position = read.begin; position < read.end; position += runs[run_count++].count) {
       const int count = std::min({kLanes, pages_.left_in_page(position), read.end - position});
-      runs[run_count] = {pages_.key(position), pages_.value(position), position, count};
+      const int later = std::min(position + kSplitTokens, positions_.end - 1);
+      runs[run_count] = {pages_.key(position), pages_.value(position),
+                         pages_.value(later) - op_.head_dim * op_.page_tokens, position, count};
     }
     alignas(64) float scores[kTileRows * kScoreStride];
     for_row_tiles(rows_, [&](int first, int count) {
@@ -212,14 +218,16 @@ class QueryBlock {
       while (used_runs > 0 && runs[used_runs - 1].position >= all.end) --used_runs;
       with_row_count(count, [&](auto tile_rows) {
         constexpr int kRows = decltype(tile_rows)::value;
-        score<kRows>(op_, queries_ + first * op_.head_dim, runs, used_runs, origin, scores, first == 0);
+        (first == 0 ? score<kRows, true> : score<kRows, false>)(op_, queries_ + first * op_.head_dim, runs, used_runs,
+                                                                origin, scores);
         for (int r = 0; r < kRows; ++r) {
           const Range own = in_split & seen_by(first + r, 1);
           weigh(scores + r * kScoreStride, {own.begin - origin, own.end - origin},
                 {all.begin - origin, std::max(all.begin, all.end) - origin}, op_.scale * kLog2E, out.top(first + r),
                 out.weight(first + r));
         }
-        mix_values<kRows>(op_, scores, runs, used_runs, origin, all.end, out.from(first));
+        (first == 0 ? mix_values<kRows, true> : mix_values<kRows, false>)(op_, scores, runs, used_runs, origin, all.end,
+                                                                          out.from(first));
       });
     });
   }
@@ -279,7 +287,9 @@ inline void write_keys_and_values(const Attention& op, const Batch& batch, const
       write_token(op, pages, position, op.k[row] + column, op.v[row] + column);
     }
   };
-  pool.for_each(static_cast<int>(tasks.size()), write);
+  // For a few rows, handing the work out would cost more than doing it.
+  if (batch.rows > 4) return pool.for_each(static_cast<int>(tasks.size()), write);
+  for (int index = 0; index < std::ssize(tasks); ++index) write(index);
 }
 
 inline void attention(const Attention& op, const Batch& batch, ThreadPool& pool) {

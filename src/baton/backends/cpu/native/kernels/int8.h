@@ -100,9 +100,9 @@ template <int kRows, int kVectors>
   for (int block = 0; block < Int8::blocks(matrix); ++block, weights += Int8::kBlockBytes) {
     const int16_t* inputs = x.block(first_row, block);
     Ints sums[kRows][kVectors] = {};
-#pragma GCC unroll 1
+#pragma GCC unroll 2
     for (ptrdiff_t pair = 0; pair < Int8::kBlockInputs / 2; ++pair) {
-      ahead.step<kVectors * kLanes * 2>();
+      ahead.step<kVectors / 2, Int8::kPairBytes>();
       BytePairs loaded[kVectors];
       for (int v = 0; v < kVectors; ++v)
         loaded[v] = load_byte_pairs(weights + v / 2 * panel_bytes + Int8::kScaleBytes + pair * Int8::kPairBytes +

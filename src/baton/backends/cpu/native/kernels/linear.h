@@ -9,6 +9,8 @@ namespace baton::BATON_ISA {
 // Rows are taken in blocks that stay in the L2 cache, but never so few that reading the weights sets the pace.
 constexpr int kRowBlockBytes = 320 * 1024, kMinBlockRows = 12 * kTileRows;
 
+constexpr int kStreamLeadBytes = 768;
+
 inline Vec activate(Activation activation, Vec x) {
   if (activation == Activation::silu) return silu(x);
   return activation == Activation::gelu_tanh ? gelu_tanh(x) : x;
@@ -42,7 +44,7 @@ template <class Format, int kRows, int kVectors>
   Prefetcher ahead = prefetcher;
   Vec sums[kRows][kVectors] = {};
   multiply_add(sums, op.x[first_row], op.x.stride, op.matrix.inputs, [&](ptrdiff_t k, Vec* loaded) {
-    ahead.step<kVectors * kLanes * sizeof(Element)>();
+    ahead.step<kVectors / 2, kPanelWidth * sizeof(Element)>();
     for (int p = 0; p < kVectors / 2; ++p)
       Format::load_pair(weights + p * panel_elements + k * kPanelWidth, loaded + 2 * p);
   });
@@ -60,7 +62,12 @@ void for_linear_tiles(const Linear& op, int all_rows, ptrdiff_t panel_bytes, int
     const int first_row = task / groups * block_rows, rows = std::min(block_rows, all_rows - first_row);
     const int first_panel = task % groups * kGroupPanels, end_panel = first_panel + kGroupPanels;
     const int tiles = ceil_div(rows, kTileRows), vectors = tile_vectors(ceil_div(rows, tiles));
-    Prefetcher prefetcher{op.matrix.data + end_panel * panel_bytes, ceil_div(panel_bytes * vectors / 2, tiles * steps)};
+    // A single pass over the group is bound by memory, and does best just ahead of itself. Several passes have the
+    // time to fetch the whole next group.
+    const bool streams = tiles == 1 && vectors == 2 * kGroupPanels;
+    const std::byte* ahead =
+        op.matrix.data + first_panel * panel_bytes + (streams ? kStreamLeadBytes : 2 * panel_bytes);
+    Prefetcher prefetcher{ahead, ahead + panel_bytes, ceil_div(panel_bytes, tiles * steps)};
     Vec totals[kAccumulators];
     for (int panel = first_panel; panel < end_panel; panel += vectors / 2) {
       const std::byte* weights = op.matrix.data + panel * panel_bytes;
@@ -70,6 +77,9 @@ void for_linear_tiles(const Linear& op, int all_rows, ptrdiff_t panel_bytes, int
           if (vectors == 2) return tile.template operator()<kRows, 2>(first_row + first, weights, prefetcher, totals);
           tile.template operator()<kRows, tile_vectors(kRows)>(first_row + first, weights, prefetcher, totals);
         });
+        // The second stream has run on into the next group's first panel, but nothing has into its second.
+        for (int line = 0; streams && line < kStreamLeadBytes; line += 64)
+          __builtin_prefetch(weights + 3 * panel_bytes + line);
         write_tile(op, totals, first_row + first, count, panel, vectors);
       });
     }

@@ -4,6 +4,8 @@
 // group, the unit of work and of padding.
 #pragma once
 
+#include <utility>
+
 #include "../ops.h"
 #include "simd.h"
 
@@ -55,15 +57,19 @@ struct BFloat16 : FloatFormat<BFloat16, uint16_t> {
 inline int panel_outputs(const Matrix& matrix) { return matrix.gated ? kLanes : kPanelWidth; }
 inline int group_count(const Matrix& matrix) { return ceil_div(matrix.outputs, kGroupPanels * panel_outputs(matrix)); }
 
-// Walks over the next group's weights while this group is computed.
+// Runs ahead of a product along two panels, since memory delivers two streams faster than one.
 struct Prefetcher {
-  const std::byte* next;
+  const std::byte *first, *second;
   ptrdiff_t bytes_per_step;
 
-  template <int kMostBytes>
+  // A tile of one panel serves the two streams in turn.
+  template <int kPanels, int kPanelBytesPerStep>
   void step() {
-    for (int line = 0; line < kMostBytes; line += 64) __builtin_prefetch(next + line, 0, 2);
-    next += bytes_per_step;
+    for (int panel = 0; panel < kPanels; ++panel) {
+      for (int line = 0; line < kPanelBytesPerStep; line += 64)
+        __builtin_prefetch(first + line, 0, kPanels == 1 ? 2 : 3);
+      first = std::exchange(second, first + bytes_per_step);
+    }
   }
 };
 
