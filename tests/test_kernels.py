@@ -4,16 +4,23 @@ from array import array
 
 import numpy as np
 import pytest
+import torch
 
 from baton.backends.builder import GraphBuilder
 from baton.backends.cpu.executor import CpuExecutor
 from baton.backends.cpu.weights import instruction_sets, pack_weights
-from baton.backends.weight import NUMPY_TYPES, Weight
+from baton.backends.weight import NUMPY_TYPES, Weight, convert
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
 from baton.runner.runner import build_batch
 
 pytestmark = pytest.mark.parametrize("isa", instruction_sets())
+
+
+def stored_as(dtype, values):
+    """The weight, and its values as PyTorch rounds them."""
+    stored = convert(values, "float32", dtype)
+    return Weight(values.shape, dtype, lambda: stored), torch.tensor(values).to(getattr(torch, dtype)).float().numpy()
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -71,8 +78,7 @@ def check(isa, x, ops, expected, **settings):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (23, 37, 75), (230, 900, 64)])
 def test_linear(isa, dtype, rows, inputs, outputs):
     x, bias = normal(rows, inputs), normal(outputs)
-    matrix = normal(outputs, inputs, seed=1, scale=inputs**-0.5).astype(NUMPY_TYPES[dtype])
-    weight = Weight(matrix.shape, dtype, lambda: matrix)
+    weight, matrix = stored_as(dtype, normal(outputs, inputs, seed=1, scale=inputs**-0.5))
     expected = x.astype(float) @ matrix.astype(float).T + bias
     check(isa, x, lambda g, rows: g.linear(rows, weight, Weight.constant(bias)), expected)
 
@@ -96,8 +102,7 @@ def test_activation_gate_and_residual(isa, activation, gated):
 
 @pytest.mark.parametrize("dtype", NUMPY_TYPES)
 def test_embedding_is_exact(isa, dtype):
-    table = (normal(70, 13) * np.logspace(-8, 3, 13)).astype(NUMPY_TYPES[dtype])
-    weight = Weight(table.shape, dtype, lambda: table)
+    weight, table = stored_as(dtype, (normal(70, 13) * np.logspace(-8, 3, 13)).astype(np.float32))
     out = run(isa, np.zeros((70, 13), np.float32), lambda g, rows: g.embed(weight, by_position=True, add_to=rows))
     assert (out == table.astype(np.float32)).all()
 

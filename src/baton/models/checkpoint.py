@@ -1,11 +1,14 @@
 """The tensors of a safetensors checkpoint, whole or sharded."""
 
+import json
+import math
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from baton.backends.weight import DType, Weight
+from baton.backends.weight import NUMPY_TYPES, Array, DType, Weight
 from baton.core.errors import StartupError
 from baton.models.config import Config, read_json
 
@@ -13,6 +16,12 @@ INDEX_FILE = "model.safetensors.index.json"
 WHOLE_FILE = "model.safetensors"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
 _DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class _Stored(NamedTuple):
+    dtype: str
+    shape: list[int]
+    offset_bytes: int
 
 
 def shard_of_each_tensor(index_path: Path) -> dict[str, str]:
@@ -42,7 +51,7 @@ class Checkpoint:
             self._files = {shard: self._open(shard) for shard in sorted(set(self._shards.values()))}
         elif (folder / WHOLE_FILE).exists():
             self._files = {WHOLE_FILE: self._open(WHOLE_FILE)}
-            self._shards = dict.fromkeys(self._files[WHOLE_FILE].keys(), WHOLE_FILE)
+            self._shards = dict.fromkeys(self._files[WHOLE_FILE], WHOLE_FILE)
         else:
             raise no_safetensors(str(folder), [path.name for path in folder.iterdir()])
 
@@ -52,26 +61,40 @@ class Checkpoint:
     def weight(self, name: str, *shape: int) -> Weight:
         if name not in self:
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        path, file = self._folder / self._shards[name], self._files[self._shards[name]]
-        try:
-            stored = file.get_slice(name)
-        except SafetensorError as error:
-            raise StartupError(f"{path} has no tensor {name}, though the index says so") from error
-        if stored.get_dtype() not in _DTYPES:
-            raise StartupError(f"{path}: {name} is {stored.get_dtype()}; Baton loads BF16, F16 and F32 weights")
-        if tuple(stored.get_shape()) != shape:
-            raise StartupError(f"{path}: {name} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
-        return Weight(shape, _DTYPES[stored.get_dtype()], lambda: file.get_tensor(name))
+        path, stored = self._folder / self._shards[name], self._files[self._shards[name]].get(name)
+        if stored is None:
+            raise StartupError(f"{path} has no tensor {name}, though the index says so")
+        if stored.dtype not in _DTYPES:
+            raise StartupError(f"{path}: {name} is {stored.dtype}; Baton loads BF16, F16 and F32 weights")
+        if tuple(stored.shape) != shape:
+            raise StartupError(f"{path}: {name} has shape {stored.shape}, but config.json implies {list(shape)}")
+        return Weight(shape, _DTYPES[stored.dtype], lambda: _read(path, stored))
 
     def first_prefix(self, name: str, *prefixes: str) -> str:
         """The prefix under which `name` is stored. It depends on which class saved the checkpoint."""
         return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
 
-    def _open(self, shard: str) -> Any:
+    def _open(self, shard: str) -> dict[str, _Stored]:
         path = self._folder / shard
         if not path.exists():
             raise StartupError(f"{path} is missing, though {INDEX_FILE} lists it")
         try:
-            return safe_open(path, framework="numpy")
+            # The library checks the header against the file, but cannot hand bf16 to numpy.
+            names = safe_open(path, framework="numpy").keys()
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start = file.tell()
         except (SafetensorError, OSError) as error:
             raise StartupError(f"{path} is damaged or incomplete: {error}") from error
+        entries = ((name, header[name]) for name in names)
+        return {name: _Stored(one["dtype"], one["shape"], start + one["data_offsets"][0]) for name, one in entries}
+
+
+def _read(path: Path, stored: _Stored) -> Array:
+    try:
+        values = np.fromfile(
+            path, NUMPY_TYPES[_DTYPES[stored.dtype]], math.prod(stored.shape), offset=stored.offset_bytes
+        )
+        return values.reshape(stored.shape)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} changed or became unreadable while it was loading: {error}") from error
