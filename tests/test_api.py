@@ -1,16 +1,18 @@
 """The real model behind the official client, on one worker and through a handoff."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
 import transformers
 
+from support.chats import HI, WEATHER, calls_of
 from support.checkpoints import REAL_MODEL
 from support.engines import HANDOFF_FLAGS, Server, counter, is_idle, random_prompt
 
-HI = [{"role": "user", "content": "Hi"}]
 PROMPT = "The capital of France is"
 
 
@@ -136,21 +138,60 @@ def test_ignore_eos(server):
     assert going_on.choices[0].message.content.startswith(stopped.choices[0].message.content)
 
 
+def test_replies_that_end_on_their_first_token(server):
+    for fields, text, finish in [
+        ({"max_tokens": 1}, " Paris", "length"),
+        ({"logit_bias": {"2": 100}}, "", "stop"),
+        ({"stop": " Paris"}, "", "stop"),
+    ]:
+        reply = complete(server, **fields)
+        assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == (
+            text,
+            finish,
+            1,
+        )
+
+
+def test_structured_output(server):
+    class City(pydantic.BaseModel):
+        name: str
+        is_capital: bool
+
+    question = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+    fields = {"model": "m", "temperature": 0, "max_completion_tokens": 60}
+    parsed = server.openai.chat.completions.parse(messages=question, response_format=City, **fields)
+    assert parsed.choices[0].message.parsed.name in ("Paris", "France")
+    free = chat(server, question, response_format={"type": "json_object"}, max_tokens=100).choices[0]
+    assert isinstance(json.loads(free.message.content), dict)
+    assert (
+        complete(server, extra_body={"structured_outputs": {"choice": [" Rome", " Paris"]}}).choices[0].text == " Paris"
+    )
+    assert re.fullmatch(
+        r" \d{3}", complete(server, extra_body={"structured_outputs": {"regex": r" \d{3}"}}).choices[0].text
+    )
+
+
+def test_a_forced_call_works_with_a_model_that_knows_no_tools(server):
+    question = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    reply = chat(server, question, tools=[WEATHER], tool_choice="required", max_tokens=60).choices[0]
+    ((name, arguments),) = calls_of(reply.message)
+    assert (name, arguments["city"], reply.finish_reason) == ("weather", "Oslo", "tool_calls")
+    assert server.log.count("no tool-call format") == 1
+
+
+def test_tokenize_and_detokenize(server):
+    text = "A 🦜 said<|im_end|>" * 200
+    counted = server.http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert counted["tokens"] == transformers.AutoTokenizer.from_pretrained(REAL_MODEL).encode(text)
+    assert (counted["count"], counted["max_model_len"], counted["token_strs"][0]) == (len(counted["tokens"]), 512, "A")
+    assert server.http.post("/detokenize", json={"tokens": counted["tokens"]}).json() == {"prompt": text}
+    assert server.http.post("/detokenize", json={"tokens": [9999999]}).status_code == 400
+    assert "the limit is" in server.http.post("/tokenize", json={"prompt": "a" * 5_000_000}).text
+
+
 def test_nulls_and_unknown_fields_count_as_absent(server):
-    names = [
-        "max_completion_tokens",
-        "top_p",
-        "top_k",
-        "seed",
-        "stop",
-        "n",
-        "stream",
-        "stream_options",
-        "logprobs",
-        "tools",
-        "logit_bias",
-        "model",
-    ]
+    fields = server.http.get("/openapi.json").json()["components"]["schemas"]["ChatBody"]["properties"]
+    names = (fields.keys() | {"best_of", "functions"}) - {"messages", "temperature", "max_tokens"}
     body = {"messages": [{**HI[0], "name": None, "tool_calls": []}], "temperature": 0, "max_tokens": 8, "colour": 3}
     reply = server.http.post("/v1/chat/completions", json=body | dict.fromkeys(names) | {"presence_penalty": 0.0})
     assert reply.json()["choices"][0]["message"]["content"] == chat(server).choices[0].message.content
@@ -195,6 +236,19 @@ def test_concurrent_clients_get_their_lone_answers(server):
         ({"prompt": "a", "top_k": 2**40}, 400, "top_k"),
         ({"prompt": "a", "seed": 2**70}, 400, "seed"),
         ({"prompt": "a", "logprobs": 21}, 400, "logprobs"),
+        ({"prompt": "a", "logit_bias": {"9999999": 1}}, 400, "9999999 in logit_bias"),
+        ({"prompt": "a", "logit_bias": {"1": 101}}, 400, "logit_bias"),
+        ({"prompt": "a", "min_p": 2}, 400, "min_p"),
+        ({"prompt": "a", "min_tokens": 17}, 400, "min_tokens"),
+        ({"prompt": "a", "repetition_penalty": 1e-40}, 400, "repetition_penalty"),
+        ({"prompt": "a", "frequency_penalty": 1e39}, 400, "frequency_penalty"),
+        ({"prompt": "a", "guided_json": {"pattern": "(["}, "stream": True}, 400, "unclosed character class"),
+        ({"prompt": "a", "response_format": {"type": "json_schema"}}, 400, "needs a schema"),
+        ({"prompt": "a", "structured_outputs": {"grammar": "x"}}, 400, "grammar is not supported"),
+        ({"prompt": ["a"] * 17, "n": 128}, 400, "limit is 2048"),
+        ({"messages": HI, "tool_choice": "required"}, 400, "no tools"),
+        ({"messages": HI, "tools": [WEATHER], "tool_choice": {"function": {"name": "x"}}}, 400, "not in tools"),
+        ({"messages": HI, "tools": [{"type": "custom"}]}, 400, "'custom' is not supported"),
         ({"prompt": "a", "n": 0}, 400, "n must"),
         ({"prompt": "a", "suffix": "z"}, 400, "suffix is not supported"),
         ({"prompt": "a", "model": "other"}, 404, "'other' does not exist"),

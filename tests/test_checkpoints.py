@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from baton import LLM, InvalidRequestError, StartupError
 from baton.models.loader import load_model
 from baton.text.tokenizer import Tokenizer
+from support.chats import chat_tokens
 from support.checkpoints import (
     CONFIGS,
     TEMPLATE,
@@ -215,10 +216,10 @@ def test_every_eos_id_stops(copy_of):
 
 
 def test_the_places_of_a_chat_template(tiny, copy_of):
-    folder, expected = copy_of("llama"), Tokenizer(tiny("llama")).encode_chat(HI)
+    folder, expected = copy_of("llama"), chat_tokens(Tokenizer(tiny("llama")))
     named = [{"name": "tool_use", "template": "wrong"}, {"name": "default", "template": TEMPLATE}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
-    assert Tokenizer(folder).encode_chat(HI) == expected
+    assert chat_tokens(Tokenizer(folder)) == expected
     edit_json(folder / "tokenizer_config.json", remove=["chat_template"])
     with LLM(folder) as llm, pytest.raises(InvalidRequestError, match="--chat-template"):
         assert llm.generate("The")[0].token_ids
@@ -227,7 +228,7 @@ def test_the_places_of_a_chat_template(tiny, copy_of):
     with LLM(folder, chat_template=str(folder / "mine.jinja")) as llm:
         assert llm.chat(HI, max_tokens=1)[0].prompt_token_ids == expected
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    assert Tokenizer(folder).encode_chat(HI) == expected
+    assert chat_tokens(Tokenizer(folder)) == expected
 
 
 def test_a_missing_or_broken_tokenizer_is_named(copy_of):

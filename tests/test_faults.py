@@ -69,6 +69,24 @@ def test_the_stream_goes_on_unchanged(planted, victim, phase, how):
     assert counter(server, "handoffs_in") == handoffs + 1
 
 
+def test_a_grammar_penalties_and_a_half_matched_stop_resume_exactly(planted):
+    server, plants, _ = planted
+    fields = {"max_tokens": 60, "temperature": 1, "seed": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    fields |= {"guided_regex": "<[0-4]{9}[5-9]{9}[qxz]{9}>", "logprobs": 0}
+    text = server.complete(PROMPT, **fields)["text"]
+    # Digits are a token each, so the worker dies when the first half of the stop string has been held back.
+    undisturbed = server.complete(PROMPT, stop=text[6:16], **fields)
+    assert undisturbed["text"] == text[:6]
+    plants.turn_on("hold-step-from-310")
+    with ThreadPoolExecutor(2) as pool:
+        disturbed = [pool.submit(server.complete, PROMPT, stop=stop, **fields) for stop in (text[6:16], None)]
+        plants.reached("step")
+        os.kill(workers(server)["decode-0"]["pid"], signal.SIGKILL)
+        plants.clear()
+        assert (disturbed[0].result(), disturbed[1].result()["text"]) == (undisturbed, text)
+    wait_until(lambda: all_ready(server) and is_idle(server))
+
+
 @pytest.mark.parametrize("poison", [KILLING_PROMPT, RAISING_PROMPT], ids=["kills", "raises"])
 def test_a_poisonous_request_fails_alone(tiny, tmp_path, poison):
     plants, prompts = Plants(tmp_path), [random_prompt(20, seed) for seed in range(3)]

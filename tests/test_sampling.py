@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from baton.backends.cpu import _native
-from baton.backends.executor import Pick
+from baton.backends.executor import Adjustment, Pick
 
 pytestmark = pytest.mark.parametrize("isa", _native.instruction_sets())
 LOGITS = (np.random.default_rng(0).standard_normal(203) * 2).astype(np.float32)
@@ -28,6 +28,27 @@ def test_evenly_spread_noise_gives_the_exact_distribution(isa, temperature, top_
     shares = np.bincount([token for token, _, _ in picked], minlength=len(LOGITS)) / draws
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=1.5 / draws)
+
+
+def test_min_p_keeps_what_is_likely_beside_the_best(isa):
+    weights = np.exp((LOGITS - LOGITS.max()) / 2)
+    picked = pick(isa, LOGITS, [Pick(-1, 2, 0, 1, (i + 0.5) / 500, -1, min_p=0.3) for i in range(500)])
+    assert {token for token, _, _ in picked} == set(np.flatnonzero(weights >= 0.3))
+
+
+def test_adjustments(isa):
+    rng = np.random.default_rng(1)
+    for _ in range(200):
+        history, biased = rng.integers(0, 203, 300, np.int32), rng.integers(0, 203, 9, np.int32)
+        biases, allowed = rng.standard_normal(9, np.float32), rng.random(224) < 0.2
+        expected = np.where(np.isin(range(203), history), np.where(LOGITS > 0, LOGITS / 1.5, LOGITS * 1.5), LOGITS)
+        counts = np.bincount(history[100:], minlength=203)
+        expected = expected - 0.7 * (counts > 0) - 0.4 * counts + np.bincount(biased, biases, 203)
+        mask = np.packbits(allowed, bitorder="little").view(np.int32)
+        change = Adjustment(history, 100, 1.5, 0.7, 0.4, biased, biases, mask)
+        best, drawn = pick(isa, LOGITS, [Pick(-1, heat, 0, 0.99, rng.random(), -1, 0, change) for heat in (0, 9)])
+        assert best[0] == np.where(allowed[:203], expected, -np.inf).argmax()
+        assert allowed[drawn[0]]
 
 
 def test_logprobs_are_the_models_own_whatever_the_sampling(isa):

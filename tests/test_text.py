@@ -10,6 +10,7 @@ from baton.core.request import Request, Token
 from baton.text.reply import Reply
 from baton.text.stops import StopFilter
 from baton.text.tokenizer import Tokenizer
+from support.chats import chat_tokens
 from support.checkpoints import VOCAB_SIZE
 
 WORDS = st.text("ab", min_size=1, max_size=4)
@@ -21,11 +22,11 @@ def test_stop_strings_match_a_search_of_the_whole_text(pieces, stops):
     for piece in pieces:
         sent, text = sent + stop_filter.feed(piece), text + piece
         if found := [text.index(stop) for stop in stops if stop in text]:
-            assert (stop_filter.stopped, sent) == (True, text[: min(found)])
+            assert (stop_filter.met in stops, sent) == (True, text[: min(found)])
             return
         # Text is held back only while it could still become a stop string.
         assert sent == text or any(stop.startswith(text[len(sent) :]) for stop in stops)
-    assert (stop_filter.stopped, sent + stop_filter.flush()) == (False, text)
+    assert (stop_filter.met, sent + stop_filter.flush()) == (None, text)
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +77,8 @@ def test_sentencepiece_keeps_spaces_and_joins_bytes(sentencepiece, text):
 def test_a_character_may_begin_in_the_prompt(byte_level):
     tokens = byte_level[0].encode("a🦜b")
     assert streamed(byte_level[0], tokens[:3], tokens[3:]) == "🦜b"
+    assert streamed(byte_level[0], tokens[:3], tokens[-1:]) == "b"
 
 
 def test_a_chat_prompt_has_one_bos(sentencepiece):
-    assert (
-        sentencepiece.encode("a").count(0)
-        == sentencepiece.encode_chat([{"role": "user", "content": "a"}]).count(0)
-        == 1
-    )
+    assert sentencepiece.encode("a").count(0) == chat_tokens(sentencepiece, "a").count(0) == 1

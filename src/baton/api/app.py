@@ -1,46 +1,69 @@
 """The routes."""
 
 import asyncio
+import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton.api.anthropic_replies import MessagesWriter
+from baton.api.anthropic_requests import CountTokensBody, MessagesBody
+from baton.api.bodies import Body, Call, GeneratingBody, read_body
 from baton.api.generation import Engine, Generation
-from baton.api.http import EventStream, WholeResponse, error_response, json_response, read_body
+from baton.api.guard import Guard
+from baton.api.http import GeneratedResponse, json_response
 from baton.api.openai_replies import ChatWriter, CompletionWriter
-from baton.api.openai_requests import Body, ChatBody, CompletionBody
-from baton.core.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.core.params import SamplingParams
-from baton.text.prompts import Prompt, Prompter
+from baton.api.openai_requests import ChatBody, CompletionBody
+from baton.api.openapi import describe_api
+from baton.api.responses_replies import ResponsesWriter
+from baton.api.responses_requests import ResponsesBody
+from baton.api.tokens import DetokenizeBody, TokenizeBody
+from baton.api.writer import Context, Writer
+from baton.core.errors import InvalidRequestError, UnavailableError
+from baton.text.conversation import Conversation
+from baton.text.prompts import Prompter
 from baton.text.reply import Reply
+
+TextBody = TokenizeBody | DetokenizeBody | CountTokensBody
+_GENERATING: dict[str, tuple[type[GeneratingBody], type[Writer]]] = {
+    "/v1/completions": (CompletionBody, CompletionWriter),
+    "/v1/chat/completions": (ChatBody, ChatWriter),
+    "/v1/responses": (ResponsesBody, ResponsesWriter),
+    "/v1/messages": (MessagesBody, MessagesWriter),
+}
+_TEXT_ONLY: dict[str, type[TextBody]] = {
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/v1/messages/count_tokens": CountTokensBody,
+}
 
 
 class _Api:
+    """Text is worked on in threads, so that a long prompt or a large grammar stalls no stream."""
+
     def __init__(self, engine: Engine, prompter: Prompter, model_names: Sequence[str]) -> None:
         self._engine = engine
         self._prompter = prompter
         self._model_names = model_names
         self._started = int(time.time())
 
-    async def completions(self, request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        return await self._answer(
-            body, body.params(), lambda: [self._prompter.prompt(prompt) for prompt in body.prompts()], CompletionWriter
-        )
+    async def generate(self, body_type: type[GeneratingBody], writer_type: type[Writer], request: Request) -> Response:
+        body = await read_body(request, body_type)
+        model = self._known_model(body.model)
+        replies = await asyncio.to_thread(lambda: self._replies(body.call()))
+        context = Context(Generation(self._engine, replies), self._prompter.tokenizer, model)
+        return GeneratedResponse(writer_type(context, body), streamed=bool(body.stream))
 
-    async def chat(self, request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-
-        def prompts() -> list[Prompt]:
-            messages = [message.for_template() for message in body.messages]
-            return [self._prompter.chat_prompt(messages, body.add_generation_prompt is not False)]
-
-        return await self._answer(body, body.params(), prompts, ChatWriter)
+    async def work_on_text(self, body_type: type[TextBody], request: Request) -> Response:
+        body = await read_body(request, body_type)
+        self._known_model(body.model)
+        return json_response(await asyncio.to_thread(body.answer, self._prompter))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._model_card(name) for name in self._model_names]})
@@ -56,25 +79,22 @@ class _Api:
     async def status(self, request: Request) -> Response:
         return json_response({"model": self._model_names[0], **self._engine.status()})
 
-    async def _answer(
-        self,
-        body: Body,
-        params: SamplingParams,
-        prompts: Callable[[], list[Prompt]],
-        writer_type: type[CompletionWriter | ChatWriter],
-    ) -> Response:
-        model, choices = self._known_model(body.model), body.n or 1
-        body.check()
+    async def openapi(self, request: Request) -> Response:
+        bodies: dict[str, type[Body]] = {path: body for path, (body, _) in _GENERATING.items()}
+        return json_response(describe_api({**bodies, **_TEXT_ONLY}, ["/v1/models", "/health", "/status"]))
 
-        def prepare() -> list[Reply]:
-            return [self._prompter.reply(prompt, params, choice) for prompt in prompts() for choice in range(choices)]
-
-        # In a thread, so that tokenising a long prompt stalls no stream.
-        generation = Generation(self._engine, await asyncio.to_thread(prepare))
-        writer = writer_type(generation, self._prompter.tokenizer, model, choices)
-        if not body.stream:
-            return WholeResponse(generation, writer.whole)
-        return EventStream(generation, writer.chunks(bool(body.stream_options and body.stream_options.include_usage)))
+    def _replies(self, call: Call) -> list[Reply]:
+        prompter, params = self._prompter, call.params
+        prompts = [
+            prompter.chat_prompt(one)
+            if isinstance(one, Conversation)
+            else prompter.prompt(one, call.add_special_tokens)
+            for one in call.prompts
+        ]
+        if call.fit_to_context and params.max_tokens:
+            room = max(1, prompter.context_tokens - len(prompts[0].tokens))
+            params = dataclasses.replace(params, max_tokens=min(params.max_tokens, room))
+        return prompter.replies(prompts, params, call.choices)
 
     def _known_model(self, name: str | None) -> str:
         if name and name not in self._model_names:
@@ -87,19 +107,19 @@ class _Api:
         return {**card, "max_model_len": self._prompter.cache_tokens}
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    return Response(status_code=400) if isinstance(error, ClientDisconnect) else error_response(error)
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    raise HTTPException(404)
 
 
-def create_app(engine: Engine, prompter: Prompter, model_names: Sequence[str]) -> Starlette:
+def create_app(engine: Engine, prompter: Prompter, model_names: Sequence[str], api_keys: Sequence[str]) -> ASGIApp:
     api = _Api(engine, prompter, model_names)
     routes = [
-        Route("/v1/completions", api.completions, methods=["POST"]),
-        Route("/v1/chat/completions", api.chat, methods=["POST"]),
+        *(Route(path, partial(api.generate, *types), methods=["POST"]) for path, types in _GENERATING.items()),
+        *(Route(path, partial(api.work_on_text, body), methods=["POST"]) for path, body in _TEXT_ONLY.items()),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/health", api.health),
         Route("/status", api.status),
+        Route("/openapi.json", api.openapi),
     ]
-    handled = BatonError, HTTPException, ClientDisconnect, Exception
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _on_error))
+    return Guard(Router(routes, default=_not_found), api_keys)

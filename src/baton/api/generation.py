@@ -65,6 +65,7 @@ class Generation:
         async for index, delta in self.deltas():
             texts[index].append(delta.text)
             wholes[index].tokens += delta.tokens
+            wholes[index].parts += delta.parts
             wholes[index].finish = delta.finish
         for whole, pieces in zip(wholes, texts, strict=True):
             whole.text = "".join(pieces)

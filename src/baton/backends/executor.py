@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.backends.graph import Pool
+
 
 class Batch(NamedTuple):
     """The tokens of several sequences, end to end."""
@@ -16,6 +18,23 @@ class Batch(NamedTuple):
     # the window table, source slot, target slot.
     spans: NDArray[np.int32]
     pages: NDArray[np.int32]
+
+
+class Adjustment(NamedTuple):
+    """Changes to a row of logits, in this order. They steer the pick, but not the logprobs."""
+
+    history: NDArray[np.int32]
+    # Where the output begins in `history`.
+    output_from: int
+    # Divides the positive logits of the tokens in `history`, and multiplies the negative ones.
+    repetition_penalty: float
+    # Subtracted once from each token in the output, and once for each time that it is there.
+    presence_penalty: float
+    frequency_penalty: float
+    biased_tokens: NDArray[np.int32]
+    biases: NDArray[np.float32]
+    # A bit for each token that may be picked. Empty allows all.
+    allowed: NDArray[np.int32]
 
 
 class Pick(NamedTuple):
@@ -30,6 +49,8 @@ class Pick(NamedTuple):
     uniform: float
     # -1 for no logprobs at all.
     top_logprobs: int
+    min_p: float = 0.0
+    adjustment: Adjustment | None = None
 
 
 # The token (-1 if the logits were not finite), its logprob, and the likeliest tokens with theirs.
@@ -43,6 +64,9 @@ class Executor(Protocol):
     @property
     def progress(self) -> int:
         """Rises for as long as a step is getting on. Readable from any thread."""
+
+    def copy_page(self, pool: Pool, source: int, destination: int) -> None:
+        """Takes effect before the next `forward`."""
 
     def forward(self, batch: Batch) -> None:
         """Runs the body of the graph, which updates the state that the batch names."""

@@ -1,5 +1,6 @@
 """All of a model's kinds of state as one cache."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -42,10 +43,10 @@ class Cache:
             for kind, pool in self.pools.items()
         ]
 
-    def name_prefixes(self, keys: list[Key], tokens: list[int], length: int) -> None:
+    def name_prefixes(self, keys: list[Key], tokens: list[int], length: int, salt: bytes) -> None:
         """Without prefix caching there are no keys, so nothing is ever found or published."""
         if self._prefix_caching:
-            extend_keys(keys, tokens, length, self.spec.page_tokens)
+            extend_keys(keys, tokens, length, self.spec.page_tokens, salt)
 
     def longest_hit(self, keys: list[Key], limit: int) -> int:
         """The longest prefix, up to `limit` tokens, that every kind can resume from."""
@@ -65,7 +66,20 @@ class Cache:
         """Takes from every pool, or from none and returns None. Returns what an import has to fill in."""
         if not all(kind.fits(holding, goal, imported) for kind in self._kinds):
             return None
-        return [unit for kind in self._kinds for unit in kind.open(holding, goal, imported)]
+        missing = [unit for kind in self._kinds for unit in kind.open(holding, goal, imported)]
+        holding.origin = None
+        return missing
+
+    def snapshot(self, holding: Holding) -> Holding:
+        """A second hold on the state that a sequence has between two steps, for others to fork from."""
+        snapshot = Holding(f"a snapshot of {holding.owner}", [], holding.length, holding.prompt_border)
+        for kind in holding.tables:
+            live = self.spec.live_pages(kind, holding.length)
+            ids = array("i", [self.pools[kind].share(holding.locate((kind, index))) for index in live])
+            snapshot.tables[kind] = PageTable(live.start, ids)
+        if holding.slot >= 0:
+            snapshot.slot = self.pools["state"].share(holding.slot)
+        return snapshot
 
     def grow(self, holding: Holding, end: int) -> int:
         for kind in self._kinds:
@@ -73,12 +87,15 @@ class Cache:
         return end
 
     def advance(self, holding: Holding, previous_length: int, goal: int) -> None:
+        while holding.copies:
+            pool, source, _ = holding.copies.pop()
+            self.pools[pool].release(source)
         for kind in self._kinds:
             kind.advance(holding, previous_length, goal)
 
     def placement(self, holding: Holding) -> Placement:
         tables = {kind: PageTable(first, ids[:]) for kind, (first, ids) in holding.tables.items()}
-        return Placement(tables, holding.slot, holding.target_slot)
+        return Placement(tables, holding.slot, holding.target_slot, tuple(holding.copies))
 
     def pin(self, owner: str, holding: Holding, units: Iterable[Unit]) -> Pin:
         return Pin(owner, [(unit[0], self.pools[unit[0]].share(holding.locate(unit))) for unit in units])

@@ -1,5 +1,7 @@
 """The owners of pages and slots. The prefix index is the only other."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -25,6 +27,10 @@ class Holding:
     checkpoints: list[int] = field(default_factory=list)
     # The checkpoint that follows the sequence's end, and is replaced at each border.
     rolling_key: Key | None = None
+    # The snapshot that it forks from, while it is being opened.
+    origin: Holding | None = None
+    # Half-written pages of that snapshot, held until the first step has copied them: kind, source, destination.
+    copies: list[tuple[Kind, int, int]] = field(default_factory=list)
 
     def locate(self, unit: Unit) -> int:
         kind, index = unit
@@ -40,6 +46,8 @@ class Holding:
         for kind, table in self.tables.items():
             for page in reversed(table.ids):
                 yield kind, page
+        for kind, source, _ in self.copies:
+            yield kind, source
         for slot in {self.slot, self.target_slot} - {-1}:
             yield "state", slot
 

@@ -34,6 +34,9 @@ class PagedState:
         ids = array("i", [self.pool.allocate() if page is None else page for page in found.values()])
         live = self._spec.live_pages(self._kind, holding.length)
         holding.tables[self._kind] = PageTable(live.start, ids)
+        if holding.origin and holding.length % self._spec.page_tokens:
+            unit = self._kind, live[-1]
+            holding.copies.append((self._kind, self.pool.share(holding.origin.locate(unit)), holding.locate(unit)))
         return [(self._kind, index) for index in live if found[index] is None]
 
     def grow(self, holding: Holding, end: int) -> int:
@@ -64,8 +67,8 @@ class PagedState:
         return range(first, end if self._kind == "full" else min(end, first + self._spec.window_span_pages))
 
     def _found(self, holding: Holding, goal: int) -> dict[int, int | None]:
-        whole_pages = min(len(holding.keys), holding.length // self._spec.page_tokens)
-        return {
-            index: self.pool.lookup(holding.keys[index]) if index < whole_pages else None
-            for index in self._working_set(holding.length, goal)
-        }
+        whole_pages, wanted = holding.length // self._spec.page_tokens, self._working_set(holding.length, goal)
+        if origin := holding.origin:
+            return {index: origin.locate((self._kind, index)) if index < whole_pages else None for index in wanted}
+        named_pages = min(len(holding.keys), whole_pages)
+        return {index: self.pool.lookup(holding.keys[index]) if index < named_pages else None for index in wanted}

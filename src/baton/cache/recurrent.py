@@ -32,7 +32,9 @@ class RecurrentState:
         if imported:
             holding.slot = self.pool.allocate()
             return [("state", 0)]
-        if holding.length:
+        if holding.origin:
+            holding.slot = self.pool.share(holding.origin.slot)
+        elif holding.length:
             checkpoint = self.pool.lookup(holding.keys[holding.length // self._page_tokens - 1])
             assert checkpoint is not None
             holding.slot = self.pool.share(checkpoint)

@@ -1,7 +1,8 @@
 """What a user may ask of one generation."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
+from typing import Any
 
 from baton.core.errors import InvalidRequestError
 
@@ -10,18 +11,27 @@ MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
 MAX_STOP_CHARACTERS = 1024
 MAX_TEMPERATURE = 100
+MAX_BIASES = 65_536
+MAX_CHOICE_STRINGS = 10_000
+MAX_NESTING = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """`temperature`, `top_p` and `top_k` default to the model's generation config, and else to plain sampling."""
+    """`temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the model's generation config."""
 
-    # None runs to the end of the context.
+    # None runs to the generation config's `max_new_tokens`, or else to the end of the context.
     max_tokens: int | None = 16
+    min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
     # 0 or -1 keeps all tokens.
     top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -30,22 +40,50 @@ class SamplingParams:
     logprobs: int | None = None
     # Puts the prompt before the output, and with `logprobs`, scores it.
     echo: bool = False
+    # The reply must match one of these, if it is given.
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         check_number("max_tokens", self.max_tokens, int, 0, 2**31)
         check_number("temperature", self.temperature, float, 0, MAX_TEMPERATURE)
         check_number("top_p", self.top_p, float, 0, 1)
         check_number("top_k", self.top_k, int, -1, 2**31 - 1)
+        check_number("min_tokens", self.min_tokens, int, 0, 2**31 if self.max_tokens is None else self.max_tokens)
+        check_number("min_p", self.min_p, float, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, float, 0.001, 1000)
+        check_number("presence_penalty", self.presence_penalty, float, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, float, -2, 2)
         check_number("seed", self.seed, int, -(2**63), 2**64 - 1)
         check_number("logprobs", self.logprobs, int, 0, MAX_TOP_LOGPROBS)
         for name, values, most in (
             ("stop", self.stop, MAX_STOPS),
             ("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS),
+            ("logit_bias", self.logit_bias, MAX_BIASES),
+            ("choice", self.choice, MAX_CHOICE_STRINGS),
         ):
             if isinstance(values, Sized) and not isinstance(values, str) and len(values) > most:
                 raise InvalidRequestError(f"{name} has {len(values)} entries; the limit is {most}", name)
         if not all(isinstance(stop, str) and len(stop) <= MAX_STOP_CHARACTERS for stop in self.stops):
             raise InvalidRequestError(f"each stop must be a string of at most {MAX_STOP_CHARACTERS} characters", "stop")
+        for name, kind in (("logit_bias", Mapping), ("json_schema", Mapping), ("regex", str), ("cache_salt", str)):
+            if not isinstance(getattr(self, name), kind | None):
+                raise InvalidRequestError(f"{name} must be a {'string' if kind is str else 'mapping'}", name)
+        for bias in (self.logit_bias or {}).values():
+            check_number("logit_bias", "" if bias is None else bias, float, -100, 100)
+        self._check_structure()
+
+    def _check_structure(self) -> None:
+        if sum(one is not None for one in (self.json_schema, self.regex, self.choice)) > 1:
+            raise InvalidRequestError("give only one of a JSON schema, a regex and a choice", "response_format")
+        check_nesting("json_schema", self.json_schema)
+        if (choice := self.choice) is not None and (
+            isinstance(choice, str) or not choice or not all(isinstance(one, str) for one in choice)
+        ):
+            raise InvalidRequestError("choice must be a list of one or more strings", "choice")
 
     @property
     def stops(self) -> list[str]:
@@ -54,7 +92,18 @@ class SamplingParams:
         return [stop for stop in stops if stop not in ("", None)]
 
 
-def check_number(name: str, value: object, kind: type[float], low: int, high: int) -> None:
+def check_nesting(name: str, value: object) -> None:
+    """Templates and schema compilers recurse."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nested = [item for item in level if isinstance(item, Mapping | list)]
+        if not nested:
+            return
+        level = [inner for item in nested for inner in (item.values() if isinstance(item, Mapping) else item)]
+    raise InvalidRequestError(f"{name} is nested too deeply; the limit is {MAX_NESTING} levels", name)
+
+
+def check_number(name: str, value: object, kind: type[float], low: float, high: float) -> None:
     """None passes."""
     if value is None:
         return

@@ -7,6 +7,28 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
+class Shaping(Struct, frozen=True):
+    """What changes the logits before a token is picked. It reads the tokens so far, so it resumes with them."""
+
+    # Of the first attempt. The tokens from here on are output.
+    prompt_length: int
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    # Packed int32 and float32, because they may be many and every step reads them.
+    biased_tokens: bytes = b""
+    biases: bytes = b""
+    # These are not picked at positions before `ban_until`.
+    banned_tokens: tuple[int, ...] = ()
+    ban_until: int = 0
+    # In llguidance's Lark dialect.
+    grammar: str = ""
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
 class Sampling(Struct, frozen=True, array_like=True):
     """How tokens are picked. With the position, it decides a token completely, so there is no sampler state."""
 
@@ -17,6 +39,8 @@ class Sampling(Struct, frozen=True, array_like=True):
     choice: int = 0
     # How many alternatives come with each token's logprob; None for no logprobs.
     top_logprobs: int | None = None
+    min_p: float = 0.0
+    shaping: Shaping | None = None
 
 
 class Request(Struct, frozen=True):
@@ -31,6 +55,10 @@ class Request(Struct, frozen=True):
     max_length: int
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
+    # Only requests with the same salt share cached state.
+    cache_salt: bytes = b""
+    # Names the choices of one prompt. They have the same tokens, and compute them once.
+    family: str = ""
 
 
 class Token(Struct, frozen=True, array_like=True):

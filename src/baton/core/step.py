@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from baton.core.request import Sampling, Token
 from baton.core.state import Kind
@@ -24,6 +24,15 @@ class Placement(NamedTuple):
     # The recurrence reads one slot and writes another, or the same. A source of -1 is the zero state.
     source_slot: int
     target_slot: int
+    # Pages to copy before the step, each as its kind, its source and its destination.
+    copies: tuple[tuple[Kind, int, int], ...] = ()
+
+
+class Constraint(Protocol):
+    """A compiled grammar, for one sequence."""
+
+    def masks(self, history: list[int], drafts: list[int]) -> list[bytes | None]:
+        """A bit for each token that may follow `history`, and then each draft. None after a draft that may not."""
 
 
 class Span(NamedTuple):
@@ -40,6 +49,9 @@ class Span(NamedTuple):
     sampling: Sampling
     # This many of the span's last tokens are guesses. A token is sampled in the place of each, to check it.
     drafts: int = 0
+    # The sequence's own list of tokens, without the drafts. It does not change while a step runs.
+    history: list[int] = []  # noqa: RUF012
+    constraint: Constraint | None = None
 
     def known_token(self, position: int) -> int | None:
         index = position - self.start

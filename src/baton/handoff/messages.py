@@ -35,6 +35,7 @@ class Prefill(_Message, frozen=True):
     fingerprint: Fingerprint
     # How much the receiver has cached, if it would rather go on from there than have far more computed again.
     receiver_hit: int = 0
+    cache_salt: bytes = b""
 
 
 class Renew(_Message, frozen=True):

@@ -80,14 +80,16 @@ class Checkpoint:
             raise StartupError(f"{path} is missing, though {INDEX_FILE} lists it")
         try:
             # The library checks the header against the file, but cannot hand bf16 to numpy.
-            names = safe_open(path, framework="numpy").keys()
+            safe_open(path, framework="numpy")
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 start = file.tell()
         except (SafetensorError, OSError) as error:
             raise StartupError(f"{path} is damaged or incomplete: {error}") from error
-        entries = ((name, header[name]) for name in names)
-        return {name: _Stored(one["dtype"], one["shape"], start + one["data_offsets"][0]) for name, one in entries}
+        header.pop("__metadata__", None)
+        return {
+            name: _Stored(one["dtype"], one["shape"], start + one["data_offsets"][0]) for name, one in header.items()
+        }
 
 
 def _read(path: Path, stored: _Stored) -> Array:

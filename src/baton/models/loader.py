@@ -40,7 +40,7 @@ class Model:
     # None if the model has no length of its own.
     max_length: int | None
     eos_token_ids: frozenset[int]
-    # Of temperature, top_p and top_k, those that the model's authors chose.
+    # The fields of `SamplingParams` that the model's authors chose.
     sampling_defaults: dict[str, Any]
 
 
@@ -82,5 +82,8 @@ def _sampling_defaults(generation: Config) -> dict[str, Any]:
         "temperature": generation.optional("temperature", float),
         "top_p": generation.optional("top_p", float),
         "top_k": generation.optional("top_k", int),
+        "min_p": generation.optional("min_p", float),
+        "repetition_penalty": generation.optional("repetition_penalty", float),
+        "max_tokens": generation.optional("max_new_tokens", int) or None,
     }
     return {name: value for name, value in chosen.items() if value is not None}

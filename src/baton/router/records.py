@@ -25,6 +25,8 @@ class Member:
     jobs: dict[str, Job] = field(default_factory=dict)
     # The prompt tokens that it is first choice to prefill.
     prefill_load: int = 0
+    # The family of the last request that it was given.
+    last_family: str = ""
     # Set while it serves one suspect and nothing else.
     isolating: bool = False
     unanswered_pings: int = 0
@@ -59,6 +61,11 @@ class Job:
         return f"{self.id}.{self.attempts}"
 
     @property
+    def family(self) -> str:
+        """Choices part ways with their first token."""
+        return self.request.family if len(self.tokens) == len(self.request.tokens) else ""
+
+    @property
     def suspect(self) -> bool:
         return self.faults >= _FAULTS_BEFORE_ISOLATION
 
@@ -78,7 +85,7 @@ class Job:
 
     def remainder(self) -> Request:
         """Sampling depends on the position alone, so this continues the same answer on any worker."""
-        return replace(self.request, tokens=list(self.tokens), report_from=self.next_position)
+        return replace(self.request, tokens=list(self.tokens), report_from=self.next_position, family=self.family)
 
     def release_prefiller(self) -> None:
         if self.prefiller:

@@ -197,7 +197,7 @@ class Router:
         del self._unplaced[job.id]
         job.attempts += 1
         job.member, job.admitted, member.isolating = member, False, job.suspect
-        member.jobs[job.attempt] = job
+        member.jobs[job.attempt], member.last_family = job, job.family
         if prefiller := best_prefiller(self.members.values(), member, job):
             job.prefiller, job.prefill_load = prefiller, len(job.tokens)
             prefiller.prefill_load += job.prefill_load

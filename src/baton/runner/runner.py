@@ -1,29 +1,34 @@
 """Turns a step plan into a batch for a backend, and its picks into tokens."""
 
 import numpy as np
-import xxhash
 
 from baton.backends.executor import Batch, Executor, Pick
-from baton.core.request import Sampling, Token
+from baton.core.errors import GenerationError
+from baton.core.request import Token
 from baton.core.step import Span, StepPlan, StepResult
-
-# Below this, dividing by the temperature overflows, and only the best token has any weight anyway.
-_GREEDY_TEMPERATURE = 1e-5
+from baton.runner.picks import picks_for
 
 
 def run_step(executor: Executor, plan: StepPlan) -> StepResult:
+    for span in plan:
+        for copy in span.placement.copies:
+            executor.copy_page(*copy)
     executor.forward(build_batch(plan))
+    result = StepResult()
     rows: list[int] = []
     picks: list[Pick] = []
     owners: list[Span] = []
     first_row = 0
     for span in plan:
-        for position in span.reported_positions:
-            rows.append(first_row + position - 1 - span.start)
-            picks.append(_pick(span, position))
-            owners.append(span)
+        try:
+            picks += picks_for(span)
+        except GenerationError as error:
+            result.errors[span.sequence_id] = str(error)
+        else:
+            for position in span.reported_positions:
+                rows.append(first_row + position - 1 - span.start)
+                owners.append(span)
         first_row += span.length
-    result = StepResult()
     for span, (token_id, logprob, top) in zip(owners, executor.pick(rows, picks), strict=True):
         if token_id < 0:
             result.errors[span.sequence_id] = "the model's logits are not finite"
@@ -53,18 +58,3 @@ def build_batch(plan: StepPlan) -> Batch:
         np.array(spans, np.int32).reshape(len(plan), -1),
         np.frombuffer(pages, np.int32),
     )
-
-
-def _pick(span: Span, position: int) -> Pick:
-    sampling, known = span.sampling, span.known_token(position)
-    known_token = -1 if known is None else known
-    top_logprobs = -1 if sampling.top_logprobs is None else sampling.top_logprobs
-    if sampling.temperature < _GREEDY_TEMPERATURE:
-        return Pick(known_token, 0.0, 0, 1.0, 0.0, top_logprobs)
-    uniform = _uniform(sampling, position)
-    return Pick(known_token, sampling.temperature, sampling.top_k, sampling.top_p, uniform, top_logprobs)
-
-
-def _uniform(sampling: Sampling, position: int) -> float:
-    bits = xxhash.xxh3_64_intdigest(b"%d %d %d" % (sampling.seed, sampling.choice, position))
-    return (bits >> 11) / (1 << 53)

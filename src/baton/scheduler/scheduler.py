@@ -11,6 +11,7 @@ from baton.cache.holds import Holding
 from baton.core.request import FinishReason, Request, Token
 from baton.core.state import Unit
 from baton.core.step import Span, StepPlan, StepResult
+from baton.scheduler.families import Families
 from baton.scheduler.pacing import Pacer
 from baton.scheduler.sequence import Phase, Sequence
 from baton.scheduler.step_builder import StepBuilder
@@ -49,6 +50,7 @@ class Scheduler:
         # Reserved and running: each has a row of the batch.
         self._active: dict[str, Sequence] = {}
         self._in_step: list[tuple[Sequence, Span]] = []
+        self._families = Families(cache)
         self._pacer = pacer
         self._draft_tokens = draft_tokens
         self._arrivals = itertools.count()
@@ -64,7 +66,11 @@ class Scheduler:
 
     def add(self, sequence_id: str, request: Request) -> Sequence:
         sequence = self.sequences[sequence_id] = Sequence(sequence_id, request, next(self._arrivals))
-        self._enqueue(sequence)
+        self.waiting_count += 1
+        if self._families.join(sequence):
+            sequence.phase = Phase.FOLLOWING
+        else:
+            self._enqueue([sequence])
         return sequence
 
     def end(self, sequence: Sequence) -> None:
@@ -74,11 +80,12 @@ class Scheduler:
         """
         del self.sequences[sequence.id]
         self._active.pop(sequence.id, None)
-        was_waiting, sequence.phase = sequence.phase is Phase.WAITING, Phase.ENDED
+        was_waiting, sequence.phase = sequence.phase in (Phase.WAITING, Phase.FOLLOWING), Phase.ENDED
         if was_waiting:
             self.waiting_count -= 1
             if len(self._waiting) > 2 * self.waiting_count:
                 self._waiting = sorted(other for other in self._waiting if other.phase is Phase.WAITING)
+        self._enqueue(self._families.leave(sequence))
         self._release(sequence)
 
     def requeue(self, sequence: Sequence) -> None:
@@ -86,13 +93,15 @@ class Scheduler:
         del self._active[sequence.id]
         sequence.first_decode_position = max(sequence.first_decode_position, sequence.computed)
         self._release(sequence)
-        self._enqueue(sequence)
+        self.waiting_count += 1
+        self._enqueue([sequence])
 
     def fulfil(self, sequence: Sequence) -> None:
         """The reserved snapshot has arrived and was verified."""
         assert sequence.holding and sequence.phase is Phase.RESERVED
         sequence.phase = Phase.RUNNING
         self.cache.advance(sequence.holding, 0, sequence.goal)
+        self._fork_if_due(sequence, hold=True)
 
     def schedule(self) -> Schedule:
         assert not self.stepping
@@ -129,7 +138,11 @@ class Scheduler:
         return min(running) if running else self._first_waiting()
 
     def holdings(self) -> Iterator[Holding]:
-        return (sequence.holding for sequence in self.sequences.values() if sequence.holding)
+        yield from (sequence.holding for sequence in self.sequences.values() if sequence.holding)
+        yield from self._families.holdings()
+
+    def name_prefixes(self, sequence: Sequence, length: int) -> None:
+        self.cache.name_prefixes(sequence.keys, sequence.tokens, length, sequence.request.cache_salt)
 
     def _give_one_token_each(self, step: StepBuilder, schedule: Schedule) -> bool:
         running = [sequence for sequence in self._active.values() if sequence.phase is Phase.RUNNING]
@@ -139,7 +152,7 @@ class Scheduler:
             if not step.budget:
                 break
             while sequence.phase is Phase.RUNNING and not step.extend(sequence, 1):
-                if not self._evict_for(sequence, step, schedule):
+                if not self._families.drop_snapshots() and not self._evict_for(sequence, step, schedule):
                     all_can_step = False
                     break
         return all_can_step
@@ -162,17 +175,21 @@ class Scheduler:
             if not has_turn and sequence.max_own_prefill is None:
                 return
             snapshot_length = len(sequence.tokens) - 1
-            self.cache.name_prefixes(sequence.keys, sequence.tokens, snapshot_length)
-            hit_limit = min(snapshot_length, sequence.report_from - 1)
-            hit = self.cache.longest_hit(sequence.keys, hit_limit)
+            self.name_prefixes(sequence, snapshot_length)
+            hit_limit, origin = min(snapshot_length, sequence.report_from - 1), self._families.origin(sequence)
+            hit = origin.length if origin else self.cache.longest_hit(sequence.keys, hit_limit)
             imported = self._needs_snapshot(sequence, hit)
             if not imported and (not has_turn or self._hit_is_growing(sequence, hit, hit_limit, step)):
                 return
             prompt_border = snapshot_length - snapshot_length % self.cache.spec.page_tokens
-            holding = Holding(sequence.id, sequence.keys, snapshot_length if imported else hit, prompt_border)
+            length = snapshot_length if imported else hit
+            holding = Holding(sequence.id, sequence.keys, length, prompt_border, origin=origin)
             missing = self.cache.open(holding, sequence.goal, imported)
             if missing is None:
-                return
+                # While others run, room will come free by itself.
+                if self._active or not self._families.drop_snapshots():
+                    return
+                continue
             heapq.heappop(self._waiting)
             self.waiting_count -= 1
             self._active[sequence.id], sequence.holding = sequence, holding
@@ -180,12 +197,19 @@ class Scheduler:
             if imported:
                 sequence.phase = Phase.RESERVED
                 schedule.reserved.append((sequence, missing, hit))
-                continue
-            sequence.phase = Phase.RUNNING
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = hit
-            if not self._park_if_done(sequence):
-                step.extend(sequence, 1)
+            else:
+                self._start(sequence, origin is not None, step)
+
+    def _start(self, sequence: Sequence, forked: bool, step: StepBuilder) -> None:
+        sequence.phase = Phase.RUNNING
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        if forked:
+            self._families.leave(sequence)
+        # A leader that finds all of it cached needs to hold nothing: so will its followers.
+        self._fork_if_due(sequence, hold=False)
+        if not self._park_if_done(sequence):
+            step.extend(sequence, 1)
 
     def _needs_snapshot(self, sequence: Sequence, hit: int) -> bool:
         uncached = len(sequence.tokens) - hit
@@ -214,8 +238,9 @@ class Scheduler:
         self.accepted_tokens += span.drafts - void
         # Only verified tokens count as computed, so nothing is published or released on the strength of a draft.
         sequence.holding.length += span.length - void
-        self.cache.name_prefixes(sequence.keys, sequence.tokens, sequence.holding.length)
+        self.name_prefixes(sequence, sequence.holding.length)
         self.cache.advance(sequence.holding, span.start, sequence.goal)
+        self._fork_if_due(sequence, hold=True)
         self._park_if_done(sequence)
         return Outcome(sequence, standing, finish)
 
@@ -225,10 +250,14 @@ class Scheduler:
             del self._active[sequence.id]
         return sequence.phase is Phase.PARKED
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        sequence.phase = Phase.WAITING
-        heapq.heappush(self._waiting, sequence)
-        self.waiting_count += 1
+    def _fork_if_due(self, sequence: Sequence, *, hold: bool) -> None:
+        if sequence.computed == sequence.fork_at:
+            self._enqueue(self._families.fork(sequence, hold=hold))
+
+    def _enqueue(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.phase = Phase.WAITING
+            heapq.heappush(self._waiting, sequence)
 
     def _first_waiting(self) -> Sequence | None:
         while self._waiting and self._waiting[0].phase is not Phase.WAITING:

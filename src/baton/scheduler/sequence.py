@@ -5,10 +5,13 @@ from enum import Enum, auto
 from baton.cache.holds import Holding
 from baton.cache.pool import Key
 from baton.core.request import FinishReason, Request, Token
+from baton.core.step import Constraint
 from baton.scheduler.drafts import Drafter
 
 
 class Phase(Enum):
+    # Waits, outside the queue, for another choice of its prompt to compute what they share.
+    FOLLOWING = auto()
     WAITING = auto()
     # Holds room for a snapshot that comes from outside.
     RESERVED = auto()
@@ -34,6 +37,9 @@ class Sequence:
         self.cached_tokens: int | None = None
         # Tokens before this position are prompt, or were computed once already.
         self.first_decode_position = len(self.tokens)
+        # Where a step must end, so that other choices can fork from its state.
+        self.fork_at: int | None = None
+        self.constraint: Constraint | None = None
         self.last_step = -1
         self.drafter = Drafter()
 

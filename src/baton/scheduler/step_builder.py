@@ -28,7 +28,8 @@ class StepBuilder:
         """Lengthens the sequence's span, up to its goal or `limit`, and returns by how much."""
         assert sequence.holding
         start = self._ends.get(sequence, sequence.holding.length)
-        end = self._cache.grow(sequence.holding, min(limit or sequence.goal, start + min(most_tokens, self.budget)))
+        limit = limit or sequence.fork_at or sequence.goal
+        end = self._cache.grow(sequence.holding, min(limit, start + min(most_tokens, self.budget)))
         if end > start:
             if sequence not in self._ends and sequence.remaining > 1:
                 self.prompts.append(sequence)
@@ -63,8 +64,8 @@ class StepBuilder:
         assert sequence.holding
         start, drafts = sequence.holding.length, self._drafts.get(sequence, [])
         tokens, placement = sequence.tokens[start : end + 1] + drafts, self._cache.placement(sequence.holding)
-        sampling = sequence.request.sampling
-        return Span(sequence.id, start, end - start, tokens, placement, sequence.report_from, sampling, len(drafts))
+        picking = sequence.report_from, sequence.request.sampling, len(drafts), sequence.tokens, sequence.constraint
+        return Span(sequence.id, start, end - start, tokens, placement, *picking)
 
 
 def _nearness(prompt: Sequence) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from baton.serve import host
 from baton.serve.options import Options
 from baton.serve.setup import WorkerSetup
 from baton.serve.sizing import context_tokens, describe_bytes, share_cores, size_pools
+from baton.text.constraints import Vocabulary
 from baton.text.prompts import Prompter
 from baton.text.tokenizer import Tokenizer
 from baton.worker.config import WorkerConfig
@@ -64,6 +65,12 @@ def prepare(model_name: str, options: Options) -> Deployment:
     shares = share_cores([own.threads for own in own_options], host.physical_cores(), host.cpu_quota())
     weights, digest = pack_weights(graph, model.weights, instruction_set, sum(share.threads for share in shares))
 
+    # Configs often keep a default EOS id that their vocabulary lacks.
+    every_eos = model.eos_token_ids | {tokenizer.eos_token_id}
+    eos_token_ids = frozenset(
+        token for token in every_eos if token is not None and 0 <= token < min(tokenizer.vocab_size, graph.logits.width)
+    )
+    vocabulary = Vocabulary(tokenizer.to_json(), tokenizer.vocab_size, sorted(eos_token_ids))
     fingerprint, secret = _fingerprint(model, digest, spec), secrets.token_bytes(32)
     workers = [
         WorkerSetup(
@@ -74,7 +81,7 @@ def prepare(model_name: str, options: Options) -> Deployment:
             instruction_set=instruction_set,
             threads=shares[index].threads,
             cpus=shares[index].cpus,
-            vocab_size=tokenizer.vocab_size,
+            vocabulary=vocabulary,
             transport=own.transport,
             secret=secret,
         )
@@ -85,7 +92,7 @@ def prepare(model_name: str, options: Options) -> Deployment:
     prompter = Prompter(
         tokenizer,
         graph.logits.width,
-        model.eos_token_ids | frozenset([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]),
+        eos_token_ids,
         model.sampling_defaults,
         context_tokens=min(contexts[index] for index in decoding),
         cache_tokens=min(workers[index].config.max_length for index in decoding),

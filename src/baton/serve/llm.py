@@ -17,6 +17,8 @@ import msgspec
 import uvloop
 
 from baton.api.generation import Generation
+from baton.api.openai_requests import ChatBody
+from baton.api.writer import Blocks
 from baton.core.errors import InvalidRequestError, UnavailableError
 from baton.core.params import SamplingParams
 from baton.serve.engine import LocalEngine
@@ -25,7 +27,7 @@ from baton.text.prompts import Prompt
 from baton.text.reply import Delta, Reply
 
 T = TypeVar("T")
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,9 @@ class Completion:
     # One entry for each of `token_ids`, if logprobs were asked for. The alternatives are by token id, best first.
     logprobs: list[float | None] | None
     top_logprobs: list[dict[int, float]] | None
+    # For a chat, these are split off from the text. A call has the shape that a message's `tool_calls` take.
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
 
 
 class LLM:
@@ -77,14 +82,26 @@ class LLM:
         return self._complete(prepared, dataclasses.replace(params or SamplingParams(), **overrides))
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: SamplingParams | None = None, **overrides: Any
+        self,
+        messages: Messages | Sequence[Messages],
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **overrides: Any,
     ) -> list[Completion]:
         """Answers one conversation or several. Without `params`, a reply may run to the end of the context."""
         given: Any = messages
-        conversations = [given] if not given or isinstance(given[0], Mapping) else given
-        if not all(isinstance(message, Mapping) for conversation in conversations for message in conversation):
-            raise InvalidRequestError("each message must be a mapping with a role and content", "messages")
-        prepared = [self._prompter.chat_prompt(conversation) for conversation in conversations]
+        shared = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
+        try:
+            bodies = [
+                msgspec.convert({"messages": one, **shared}, ChatBody)
+                for one in ([given] if not given or isinstance(given[0], Mapping) else given)
+            ]
+        except msgspec.ValidationError as error:
+            raise InvalidRequestError(f"invalid chat: {error}") from error
+        prepared = [self._prompter.chat_prompt(body.conversation()) for body in bodies]
         return self._complete(prepared, dataclasses.replace(params or SamplingParams(max_tokens=None), **overrides))
 
     def status(self) -> dict[str, Any]:
@@ -96,7 +113,7 @@ class LLM:
         return self._thread.call(read)
 
     def _complete(self, prompts: list[Prompt], params: SamplingParams) -> list[Completion]:
-        replies = [self._prompter.reply(prompt, params) for prompt in prompts]
+        replies = self._prompter.replies(prompts, params)
 
         async def collect() -> list[Delta]:
             with Generation(self._engine, replies) as generation:
@@ -163,8 +180,15 @@ def _plain(prompt: Any) -> str | list[int]:
 def _completion(reply: Reply, whole: Delta, params: SamplingParams) -> Completion:
     assert whole.finish
     tokens, scored = [placed.token for placed in whole.tokens], params.logprobs is not None
+    blocks = Blocks.of(whole.parts)
     return Completion(
-        text=whole.text,
+        text="".join(block.text for block in blocks if block.kind == "content") if reply.is_chat else whole.text,
+        reasoning="".join(block.text for block in blocks if block.kind == "reasoning"),
+        tool_calls=[
+            {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": block.text}}
+            for block in blocks
+            if block.kind == "call"
+        ],
         token_ids=(reply.request.tokens if params.echo and not scored else []) + [token.id for token in tokens],
         finish_reason=whole.finish,
         prompt_token_ids=reply.request.tokens,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import signal
 import socket
@@ -25,9 +26,8 @@ _logger = logging.getLogger("baton")
 def claim_port(host: str, port: int) -> socket.socket:
     """Binds now, so that a taken port is reported before the model loads. Connections are refused until it has."""
     with _port_errors(host, port):
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
-            0
-        ]
+        candidates = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = candidates[0]
         sock = socket.socket(family)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind(address)
@@ -53,10 +53,12 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve_http(engine: LocalEngine, sock: socket.socket, names: Sequence[str], shutdown_timeout_s: float) -> None:
+async def serve_http(
+    engine: LocalEngine, sock: socket.socket, names: Sequence[str], api_keys: Sequence[str], shutdown_timeout_s: float
+) -> None:
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
-        create_app(engine, engine.deployment.prompter, names),
+        create_app(engine, engine.deployment.prompter, names, api_keys),
         http=Connection,
         ws="none",
         lifespan="off",
@@ -97,5 +99,7 @@ async def serve_http(engine: LocalEngine, sock: socket.socket, names: Sequence[s
         gc.freeze()
         for line in engine.deployment.describe():
             _logger.info(line)
+        if not api_keys and not ipaddress.ip_address(host).is_loopback:
+            _logger.warning("warning: anyone who can reach %s may use this server; set --api-key", host)
         _logger.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
         await server.serve([sock])

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from baton.backends.graph import Graph
 from baton.handoff.control import Role
+from baton.text.constraints import Vocabulary
 from baton.transport.peers import Transport
 from baton.worker.config import WorkerConfig
 
@@ -17,7 +18,6 @@ class WorkerSetup(Struct, frozen=True):
     threads: int
     # Empty if the worker is not pinned.
     cpus: list[int]
-    # Ids from here on only pad the output head.
-    vocab_size: int
+    vocabulary: Vocabulary
     transport: Transport
     secret: bytes

@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn, assert_never
 
@@ -23,10 +24,21 @@ from baton.handoff.control import Goodbye, Hello, Report, ToWorker
 from baton.handoff.messages import Send
 from baton.runner.runner import run_step
 from baton.serve.setup import WorkerSetup
+from baton.text.constraints import Compiler, Matcher, deep_stacks
 from baton.transport.frames import Link, frame, receive_fds, receive_frame
 from baton.transport.pages import PoolMemory
 from baton.transport.peers import Peers
-from baton.worker.actions import Action, Exit, InterruptStep, RunStep, StartCopy, StopCopy, Warn
+from baton.worker.actions import (
+    Action,
+    CompileGrammar,
+    Exit,
+    InterruptStep,
+    RunStep,
+    StartCopy,
+    StopCompiling,
+    StopCopy,
+    Warn,
+)
 from baton.worker.worker import Worker
 
 _TICK_S = 0.1
@@ -49,7 +61,7 @@ class WorkerProcess:
             max_rows=config.step_tokens,
             page_tokens=config.spec.page_tokens,
             pool_sizes=config.pool_sizes,
-            vocab_size=setup.vocab_size,
+            vocab_size=setup.vocabulary.size,
         )
         pools = {
             kind: PoolMemory(memory.fd, memory.bytes.data, config.spec.unit_bytes[kind])
@@ -65,6 +77,8 @@ class WorkerProcess:
             locate=self._worker.exports.locate,
         )
         self._router = Link(ToWorker, partial(self._handle, self._worker.from_router))
+        self._compiler = Compiler(setup.vocabulary)
+        self._compiling: dict[str, Future[Matcher]] = {}
         self._copies: dict[str, asyncio.Task[None]] = {}
         self._plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
         self._ticking = False
@@ -72,7 +86,8 @@ class WorkerProcess:
     async def serve(self, sock: socket.socket) -> None:
         """Returns when the router is gone."""
         config = self._worker.config
-        threading.Thread(target=self._run_steps, name="steps", daemon=True).start()
+        with deep_stacks():
+            threading.Thread(target=self._run_steps, name="steps", daemon=True).start()
         self._loop.add_signal_handler(signal.SIGTERM, self._leave)
         status = self._worker.status()
         self._router.send(
@@ -111,6 +126,11 @@ class WorkerProcess:
                 self._plans.put(plan)
             case InterruptStep():
                 self._executor.interrupted = True
+            case CompileGrammar(attempt, grammar, prompt_length, tokens):
+                compiling = self._compiling[attempt] = self._compiler.start(grammar, prompt_length, tokens)
+                compiling.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._grammar_done, attempt))
+            case StopCompiling(attempt):
+                self._compiling[attempt].cancel()
             case Send(peer, message):
                 self._peers.send(peer, message)
             case StartCopy(transfer, sender, units, destinations):
@@ -127,6 +147,11 @@ class WorkerProcess:
                 os._exit(1)
             case _:
                 assert_never(action)
+
+    def _grammar_done(self, attempt: str) -> None:
+        compiling = self._compiling.pop(attempt)
+        error = asyncio.CancelledError() if compiling.cancelled() else compiling.exception()
+        self._handle(self._worker.grammar_ready, attempt, None if error else compiling.result(), str(error))
 
     def _copy_done(self, transfer: str, copy: asyncio.Task[None]) -> None:
         del self._copies[transfer]

@@ -9,6 +9,13 @@ VOCAB_SIZE = 24
 Memory = dict[tuple[Kind, int], list[int]]
 
 
+class AnyText:
+    """Stands in for a compiled grammar."""
+
+    def masks(self, history: list[int], drafts: list[int]) -> list[bytes | None]:
+        return [None] * (1 + len(drafts))
+
+
 def _history(spec: StateSpec, token: int, seen: dict[Kind, list[int]]) -> int:
     """Mixes a token with all that it may see: every earlier cell, those in its window, and the recurrent state."""
     window = seen.get("window", [])
@@ -44,11 +51,15 @@ def lone_run(spec: StateSpec, request: Request) -> list[Token]:
 
 
 def run_step(spec: StateSpec, memory: Memory, plan: StepPlan) -> StepResult:
+    for span in plan:
+        for kind, source, destination in span.placement.copies:
+            memory[kind, destination] = list(memory[kind, source])
     return StepResult({span.sequence_id: _run_span(spec, memory, span) for span in plan})
 
 
 def _run_span(spec: StateSpec, memory: Memory, span: Span) -> list[Token]:
-    tables, source_slot, target_slot = span.placement
+    tables, source_slot, target_slot, _ = span.placement
+    assert bool(span.constraint) == bool(span.sampling.shaping), f"{span.sequence_id} runs without its grammar"
 
     def page(kind: Kind, position: int) -> list[int]:
         index = position // spec.page_tokens - tables[kind].first

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, assert_never
 
 from baton.core.step import StepPlan
 from baton.handoff.control import Hello, Report
 from baton.handoff.messages import Peer, Send
-from baton.sim.model import Memory, run_step
+from baton.sim.model import AnyText, Memory, run_step
 from baton.sim.scenario import FAILS_STEP, KILLS_WORKER
-from baton.worker.actions import Action, Exit, InterruptStep, RunStep, StartCopy, StopCopy, Warn
+from baton.worker.actions import (
+    Action,
+    CompileGrammar,
+    Exit,
+    InterruptStep,
+    RunStep,
+    StartCopy,
+    StopCompiling,
+    StopCopy,
+    Warn,
+)
 from baton.worker.config import WorkerConfig
 from baton.worker.worker import Worker
 
@@ -80,12 +91,15 @@ class Node:
                 assert 0 < sum(span.length for span in plan) <= self._config.step_tokens, "a step broke its budget"
                 duration_s = cluster.scenario.step_s * cluster.random.uniform(0.3, 2)
                 self._clock.after(duration_s, lambda: self.handle(lambda now: self._finish_step(plan, now)))
+            case CompileGrammar(attempt):
+                ready = partial(self.worker.grammar_ready, attempt, AnyText(), "")
+                self._clock.after(cluster.random.uniform(0, 0.3), partial(self.handle, ready))
             case StartCopy():
                 self._start_copy(action)
             case StopCopy(transfer):
                 if cluster.random.random() >= cluster.scenario.unstoppable_copies:
                     self._clock.after(0, lambda: self._land(transfer, None))
-            case InterruptStep() | Warn():
+            case InterruptStep() | StopCompiling() | Warn():
                 pass
             case Exit(reason):
                 raise AssertionError(f"{self.name} gave up: {reason}")

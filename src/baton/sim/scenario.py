@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, NamedTuple, get_args
 
-from baton.core.request import Request, Sampling
+from baton.core.request import Request, Sampling, Shaping
 from baton.core.state import Kind, StateSpec
 from baton.handoff.control import Role
 from baton.sim.model import VOCAB_SIZE, lone_run
@@ -111,7 +111,7 @@ def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
 
 
 def _traffic(random: Random, spec: StateSpec, limit: int, span_s: float) -> list[Arrival]:
-    arrivals = []
+    arrivals: list[Arrival] = []
     texts: list[list[int]] = [[]]
     cancel_chance = random.choice([0, 0.3, 0.8])
     for at_s in sorted(random.uniform(0, span_s) for _ in range(random.randint(1, 14))):
@@ -123,8 +123,13 @@ def _traffic(random: Random, spec: StateSpec, limit: int, span_s: float) -> list
         scored = len(prompt) > 1 and random.random() < 0.1
         max_length = min(limit, len(prompt) + random.choice([0 if scored else 1, 2, 8, 24]))
         stops = frozenset([2] if random.random() < 0.3 else [])
-        request = Request(prompt, 1 if scored else len(prompt), max_length, Sampling(seed=random.randrange(2)), stops)
-        texts.append(prompt[: request.report_from] + [token.id for token in lone_run(spec, request)])
-        cancel_after_s = random.uniform(0, random.choice([0.05, 0.5, 3])) if random.random() < cancel_chance else None
-        arrivals.append(Arrival(at_s, request, cancel_after_s))
+        shaping = Shaping(len(prompt), grammar="any") if random.random() < 0.1 else None
+        choices = 1 if scored else random.choice([1, 1, 1, 1, 1, 2, 4])
+        family = f"f{len(arrivals)}" if choices > 1 else ""
+        for choice in range(choices):
+            sampling = Sampling(seed=random.randrange(2) + 2 * choice, shaping=shaping)
+            request = Request(prompt, 1 if scored else len(prompt), max_length, sampling, stops, family=family)
+            texts.append(prompt[: request.report_from] + [token.id for token in lone_run(spec, request)])
+            patience_s = random.uniform(0, random.choice([0.05, 0.5, 3]))
+            arrivals.append(Arrival(at_s, request, patience_s if random.random() < cancel_chance else None))
     return arrivals

@@ -1,20 +1,36 @@
 """Turns what a user asks into requests, and refuses what can never run before the engine sees it."""
 
+import functools
+import hashlib
+import logging
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
-from baton.core.request import Request, Sampling
+from baton.core.request import Request
+from baton.text.conversation import Conversation
+from baton.text.dialect import PLAIN_JSON, Layout, call_format, reasoning_after
+from baton.text.grammars import Calling, write_grammar
 from baton.text.reply import Reply
+from baton.text.shaping import settle_sampling
 from baton.text.tokenizer import Tokenizer
+
+# For texts that are only counted, and so need not fit the context.
+MAX_COUNTED_CHARACTERS = 4 << 20
+_MAX_COUNTED_MESSAGES = 65_536
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     text: str | None = None
+    # For a chat.
+    layout: Layout | None = None
+    calling: Calling = Calling()
 
 
 @dataclass(frozen=True)
@@ -28,44 +44,100 @@ class Prompter:
     context_tokens: int
     cache_tokens: int
 
-    def prompt(self, prompt: str | Sequence[int]) -> Prompt:
+    def prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
         if not isinstance(prompt, str):
             return self._checked(Prompt(list(prompt)), "prompt")
         self._refuse_hopeless(len(prompt), "prompt")
-        return self._checked(Prompt(self.tokenizer.encode(prompt), prompt), "prompt")
+        return self._checked(Prompt(self.tokenizer.encode(prompt, add_special_tokens), prompt), "prompt")
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> Prompt:
-        if not messages:
+    def chat_prompt(self, conversation: Conversation) -> Prompt:
+        if len(conversation.messages) > self.context_tokens:
+            raise _too_long(f"there are {len(conversation.messages)} messages", self._context_limit, "messages")
+        text, layout, calling = self._render(conversation)
+        self._refuse_hopeless(len(text), "messages")
+        # The template has already written the BOS.
+        return self._checked(Prompt(self.tokenizer.encode(text, False), None, layout, calling), "messages")
+
+    def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
+        if not isinstance(source, str) and len(source.messages) > _MAX_COUNTED_MESSAGES:
+            raise InvalidRequestError(f"there are more messages than the limit of {_MAX_COUNTED_MESSAGES}", "messages")
+        text = source if isinstance(source, str) else self._render(source)[0]
+        if len(text) > MAX_COUNTED_CHARACTERS:
+            raise InvalidRequestError(f"the text has {len(text)} characters; the limit is {MAX_COUNTED_CHARACTERS}")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        if len(tokens) > MAX_COUNTED_CHARACTERS:
+            raise InvalidRequestError(
+                f"there are {len(tokens)} tokens; the limit is {MAX_COUNTED_CHARACTERS}", "tokens"
+            )
+        self._check_ids(tokens, "tokens")
+        return self.tokenizer.decode(tokens)
+
+    def replies(self, prompts: Sequence[Prompt], params: SamplingParams, choices: int = 1) -> list[Reply]:
+        """Each prompt's choices in turn. This may compile a grammar, so it belongs on a thread."""
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        self._check_ids(params.logit_bias or (), "logit_bias")
+        replies, previous, grammar = [], None, ""
+        for prompt in prompts:
+            max_length = self._max_length(len(prompt.tokens), params)
+            if not previous or (previous.layout, previous.calling) != (prompt.layout, prompt.calling):
+                grammar = write_grammar(params, prompt.layout or Layout(), prompt.calling, self.tokenizer.added_token)
+            previous, first = prompt, self._request(prompt.tokens, params, max_length, grammar, choices)
+            for choice in range(choices):
+                request = replace(first, sampling=replace(first.sampling, choice=choice))
+                replies.append(Reply(self.tokenizer, request, params, prompt.text, prompt.layout))
+        return replies
+
+    def _render(self, conversation: Conversation) -> tuple[str, Layout, Calling]:
+        if not conversation.messages:
             raise InvalidRequestError("messages is empty", "messages")
-        if len(messages) > self.context_tokens:
-            raise _too_long(f"there are {len(messages)} messages", self._context_limit, "messages")
-        self._refuse_hopeless(sum(len(str(value)) for message in messages for value in message.values()), "messages")
-        return self._checked(Prompt(self.tokenizer.encode_chat(messages, add_generation_prompt)), "messages")
+        tools, callable_tools = conversation.parsed_tools()
+        template = self.tokenizer.template(with_tools=bool(tools))
+        calls = call_format(template)
+        if callable_tools and calls is PLAIN_JSON:
+            _warn_of_unknown_format()
+        text = self.tokenizer.render(
+            template,
+            [message.for_template(calls.spell_id) for message in conversation.messages],
+            conversation.template_variables,
+            tools=[tool.for_template for tool in tools] or None,
+            add_generation_prompt=conversation.ending == "prompt",
+            continue_final_message=conversation.ending == "open",
+        )
+        names = frozenset(tool.name for tool in callable_tools)
+        layout = Layout(*reasoning_after(template, text), calls, names, conversation.parallel_calls)
+        return text, layout, Calling(callable_tools, conversation.tool_choice == "required")
 
-    def reply(self, prompt: Prompt, params: SamplingParams, choice: int = 0) -> Reply:
-        length, wanted = len(prompt.tokens), 1 if params.max_tokens is None else params.max_tokens
+    def _max_length(self, length: int, params: SamplingParams) -> int:
+        wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
         if length + wanted > self.context_tokens:
             raise _too_long(f"the prompt has {length} tokens and asks for {wanted} more", self._context_limit)
         if length + min(wanted, 1) > self.cache_tokens:
             raise _too_long(f"the prompt has {length} tokens and asks for more", self._cache_limit)
-        self._check_ids(params.stop_token_ids, "stop_token_ids")
-        sampling = Sampling(
-            temperature=float(self._chosen(params.temperature, "temperature", 1.0)),
-            top_p=float(self._chosen(params.top_p, "top_p", 1.0)),
-            top_k=max(0, self._chosen(params.top_k, "top_k", 0)),
-            seed=secrets.randbits(63) if params.seed is None else params.seed,
-            choice=choice,
-            top_logprobs=params.logprobs,
+        if params.max_tokens is None:
+            wanted = max(wanted, self.sampling_defaults.get("max_tokens", self.cache_tokens))
+        return min(self.cache_tokens, length + wanted)
+
+    def _request(
+        self, tokens: list[int], params: SamplingParams, max_length: int, grammar: str, choices: int
+    ) -> Request:
+        if grammar and not self.eos_token_ids:
+            raise InvalidRequestError("this model has no EOS token with which a grammar could end a reply")
+        # Nothing but EOS can follow the end of a grammar.
+        eos = frozenset() if params.ignore_eos and not grammar else self.eos_token_ids
+        stops, scored = eos | frozenset(params.stop_token_ids), params.echo and params.logprobs is not None
+        salt = (params.cache_salt or "").encode(errors="surrogatepass")
+        return Request(
+            tokens,
+            report_from=1 if scored else len(tokens),
+            max_length=max_length,
+            sampling=settle_sampling(params, self.sampling_defaults, len(tokens), stops, grammar),
+            stop_token_ids=stops,
+            cache_salt=salt and hashlib.sha256(salt).digest(),
+            # A snapshot has no logits, so each choice scores its own prompt.
+            family=secrets.token_hex(8) if choices > 1 and not scored else "",
         )
-        request = Request(
-            prompt.tokens,
-            report_from=1 if params.echo and params.logprobs is not None else length,
-            max_length=self.cache_tokens if params.max_tokens is None else min(self.cache_tokens, length + wanted),
-            sampling=sampling,
-            stop_token_ids=frozenset(params.stop_token_ids)
-            | (frozenset() if params.ignore_eos else self.eos_token_ids),
-        )
-        return Reply(self.tokenizer, request, params, prompt.text)
 
     @property
     def _context_limit(self) -> str:
@@ -74,9 +146,6 @@ class Prompter:
     @property
     def _cache_limit(self) -> str:
         return f"the cache holds a maximum context length of {self.cache_tokens} tokens (--kv-cache-tokens)"
-
-    def _chosen(self, value: Any, name: str, plain: Any) -> Any:
-        return self.sampling_defaults.get(name, plain) if value is None else value
 
     def _refuse_hopeless(self, characters: int, param: str) -> None:
         """Saves tokenising a text that could not fit even if all its tokens were the longest."""
@@ -103,3 +172,11 @@ class Prompter:
 
 def _too_long(size: str, limit: str, param: str = "prompt") -> InvalidRequestError:
     return InvalidRequestError(f"{size}, but {limit}", param, "context_length_exceeded")
+
+
+@functools.cache
+def _warn_of_unknown_format() -> None:
+    logging.getLogger("baton").warning(
+        "the chat template has no tool-call format that Baton knows, so the model may never see or call the tools; "
+        "a required or named tool_choice still works, and so does another --chat-template"
+    )

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from baton.core.params import SamplingParams
 from baton.core.request import Request, Token
+from baton.text.dialect import Layout
+from baton.text.message import MessageParser, Part
 from baton.text.stops import StopFilter
 from baton.text.tokenizer import Tokenizer
 
@@ -24,15 +26,27 @@ class Delta:
     text: str = ""
     tokens: list[PlacedToken] = field(default_factory=list)
     finish: Literal["stop", "length"] | None = None
+    # For a chat, the same text as reasoning, content and calls.
+    parts: list[Part] = field(default_factory=list)
 
 
 class Reply:
-    def __init__(self, tokenizer: Tokenizer, request: Request, params: SamplingParams, prompt_text: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        request: Request,
+        params: SamplingParams,
+        prompt_text: str | None,
+        layout: Layout | None = None,
+    ) -> None:
         self.request = request
-        self.output_tokens = self.cached_tokens = 0
+        self.output_tokens = self.reasoning_tokens = self.cached_tokens = 0
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopFilter(params.stops)
+        self._min_tokens = params.min_tokens
+        self._parser = MessageParser(layout) if layout else None
+        self._markers = {tokenizer.added_token(marker) for marker in layout.markers} if layout else set()
         self._position = request.report_from
         self._characters = 0
         self._prompt_offsets: list[int] = []
@@ -48,8 +62,16 @@ class Reply:
         return self.request.report_from < self.request.max_length
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._stops.stopped
+    def met_stop_string(self) -> str | None:
+        return self._stops.met
+
+    @property
+    def is_chat(self) -> bool:
+        return self._parser is not None
+
+    @property
+    def calls(self) -> int:
+        return self._parser.calls if self._parser else 0
 
     def take(self, tokens: list[Token], *, ended: bool) -> Delta:
         """Tokens after a stop string are dropped: they were computed before the worker could be told."""
@@ -64,17 +86,29 @@ class Reply:
                 stop_token = token.id in self.request.stop_token_ids
                 delta.tokens.append(PlacedToken(token, self._characters))
                 self.output_tokens += 1
-                if not stop_token and not self._tokenizer.is_special(token.id):
-                    delta.text += self._stops.feed(self._decode(token.id))
+                if not stop_token and (token.id in self._markers or not self._tokenizer.is_special(token.id)):
+                    text = self._decode(token.id)
+                    self._add(delta, self._stops.feed(text) if self.output_tokens > self._min_tokens else text)
             self._position += 1
         if ended:
-            if not self.met_stop_string:
-                delta.text += self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
+            rest = "" if self.met_stop_string else self._stops.feed(self._decoder.decode(b"", final=True))
+            self._add(delta, rest + self._stops.flush(), ended=True)
             delta.finish = "stop" if stop_token or self.met_stop_string else "length"
         return delta
 
+    def _add(self, delta: Delta, text: str, *, ended: bool = False) -> None:
+        delta.text += text
+        if parser := self._parser:
+            was_reasoning = parser.in_reasoning
+            delta.parts += parser.feed(text, ended=ended)
+            self.reasoning_tokens += not ended and (was_reasoning or parser.in_reasoning)
+
     def _decode(self, token: int) -> str:
-        text = self._decoder.decode(self._tokenizer.token_bytes(token))
+        data = self._tokenizer.token_bytes(token)
+        # A character that the prompt began and the reply does not go on with is no part of the reply.
+        if self.output_tokens == 1 and not b"\x80" <= data[:1] <= b"\xbf":
+            self._decoder.reset()
+        text = self._decoder.decode(data)
         self._characters += len(text)
         return text
 

@@ -3,7 +3,7 @@
 
 class StopFilter:
     def __init__(self, stops: list[str]) -> None:
-        self.stopped = False
+        self.met: str | None = None
         self._stops = stops
         self._held = ""
 
@@ -12,10 +12,10 @@ class StopFilter:
         if not self._stops:
             return piece
         text = self._held + piece
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(starts)]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (start, self.met), self._held = min(found), ""
+            return text[:start]
+        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -24,7 +24,8 @@ class StopFilter:
         return held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
+    """Where the longest end of the text that could grow into `stop` begins."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template, as transformers reads them."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import jinja2
 
 from baton.core.errors import InvalidRequestError, StartupError
+from baton.core.params import check_nesting
 from baton.text.files import load_pretrained_tokenizer, read_chat_template
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,42 +27,65 @@ class Tokenizer:
         # Some files carry the settings of their training run.
         self._backend.no_truncation()
         self._backend.no_padding()
-        if chat_template is not None:
-            self._pretrained.chat_template = read_chat_template(chat_template)
-            self._check_template_syntax()
         vocabulary = self._backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.longest_token_characters: int = max(map(len, vocabulary))
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         self._added = self._backend.get_added_tokens_decoder()
+        self._added_ids = {added.content: token for token, added in self._added.items()}
+        # These steer the renderer. As variables, they would let a client bring its own template.
+        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
+        self._reserved_variables = {*parameters, "messages", "conversations", "self"}
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._bytes: dict[int, bytes] = {}
+        if chat_template is not None:
+            self._pretrained.chat_template = read_chat_template(chat_template)
+            self._check_template_syntax()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             # The batch call is the one that lets go of the GIL.
-            return list(self._backend.encode_batch_fast([text])[0].ids)
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         except (TypeError, UnicodeError) as error:
             raise InvalidRequestError("the prompt is not valid Unicode", "prompt") from error
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> list[int]:
-        template = self._pretrained.chat_template
-        if not template:
-            problem = "this model has no chat template: start Baton with --chat-template FILE, or send a completion"
-            raise InvalidRequestError(problem, "messages")
-        if "developer" not in str(template):
-            messages = [{**one, "role": "system"} if one.get("role") == "developer" else one for one in messages]
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def template(self, with_tools: bool) -> str:
+        """A model may have one for chats with tools and another for the rest."""
         try:
-            tokens = self._pretrained.apply_chat_template(
-                list(messages),
-                add_generation_prompt=add_generation_prompt,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-            )
+            return str(self._pretrained.get_chat_template(tools=[] if with_tools else None))
+        except ValueError as error:
+            problem = "this model has no chat template: start Baton with --chat-template FILE, or send a completion"
+            raise InvalidRequestError(problem, "messages") from error
+
+    def render(
+        self, template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], **settings: Any
+    ) -> str:
+        """In Jinja's sandbox."""
+        check_nesting("chat_template_kwargs", variables)
+        if reserved := self._reserved_variables & variables.keys():
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
+        if "developer" not in template:
+            messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in messages]
+        try:
+            render = self._pretrained.apply_chat_template
+            return str(render(list(messages), chat_template=template, tokenize=False, **settings, **variables))
         # A template is a program, and may fail in any way.
         except Exception as error:
-            raise InvalidRequestError(f"the chat template cannot render these messages: {error}", "messages") from error
-        return list(tokens)
+            problem = f"the chat template cannot render these messages: {str(error)[:1000]}"
+            raise InvalidRequestError(problem, "messages") from error
+
+    def added_token(self, text: str) -> int | None:
+        return self._added_ids.get(text)
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary writes it."""
+        return str(self._backend.id_to_token(token) or "")
 
     def is_special(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)
@@ -73,13 +98,13 @@ class Tokenizer:
 
     def _check_template_syntax(self) -> None:
         try:
-            self.encode_chat([{"role": "user", "content": "Hi"}])
+            self.render(self.template(False), [{"role": "user", "content": "Hi"}], {}, add_generation_prompt=True)
         except InvalidRequestError as error:
             if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                 raise StartupError(f"--chat-template, line {cause.lineno}: {cause.message}") from error
 
     def _spell(self, token: int) -> bytes:
-        piece: str = self._backend.id_to_token(token) or ""
+        piece = self.piece(token)
         if token in self._added:
             return piece.encode()
         if self._byte_level:

@@ -18,6 +18,21 @@ class InterruptStep(NamedTuple):
     """Nobody wants the running step's result. It must still be answered."""
 
 
+class CompileGrammar(NamedTuple):
+    """Answer with `grammar_ready`, once it has also taken in the output of earlier attempts."""
+
+    attempt: str
+    grammar: str
+    prompt_length: int
+    tokens: list[int]
+
+
+class StopCompiling(NamedTuple):
+    """Stop if that is possible. It must still be answered."""
+
+    attempt: str
+
+
 class StartCopy(NamedTuple):
     """Answer with `copy_done`, but only once the copy can write no more."""
 
@@ -44,4 +59,4 @@ class Exit(NamedTuple):
     reason: str
 
 
-Action = Report | Send | RunStep | InterruptStep | StartCopy | StopCopy | Warn | Exit
+Action = Report | Send | RunStep | InterruptStep | CompileGrammar | StopCompiling | StartCopy | StopCopy | Warn | Exit

@@ -72,7 +72,8 @@ class Exports:
         if problem:
             self._carry_out(self.sender.fail(prefill.transfer, problem))
             return
-        sequence = self._scheduler.add(prefill.transfer, Request(prefill.tokens, report_from=length, max_length=length))
+        request = Request(prefill.tokens, report_from=length, max_length=length, cache_salt=prefill.cache_salt)
+        sequence = self._scheduler.add(prefill.transfer, request)
         if self._should_decline(sequence, prefill.receiver_hit):
             self._carry_out(self.sender.fail(prefill.transfer, "its receiver has far more cached", declined=True))
 
@@ -82,7 +83,7 @@ class Exports:
         A prefix that comes a second time is one that many prompts share, so it is worth having here too.
         """
         cache, length = self._scheduler.cache, len(sequence.tokens)
-        cache.name_prefixes(sequence.keys, sequence.tokens, sequence.goal)
+        self._scheduler.name_prefixes(sequence, sequence.goal)
         border = receiver_hit // cache.spec.page_tokens
         if not 0 < border <= len(sequence.keys) or sequence.keys[border - 1] in self._declined:
             return False

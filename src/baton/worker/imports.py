@@ -61,7 +61,8 @@ class Imports:
         assert sender
         self._transfer_of[sequence], self._sequence_of[transfer] = transfer, sequence
         receiver_hit = own_hit if self._config.max_local_prefill else 0
-        prefill = Prefill(transfer, list(sequence.tokens), self._config.fingerprint, receiver_hit)
+        tokens, salt = list(sequence.tokens), sequence.request.cache_salt
+        prefill = Prefill(transfer, tokens, self._config.fingerprint, receiver_hit, salt)
         self._carry_out(self.receiver.begin(sender, prefill, missing, now))
 
     def abandon(self, sequence: Sequence) -> None:

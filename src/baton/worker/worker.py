@@ -2,13 +2,13 @@
 
 from baton.cache.cache import Cache
 from baton.core.request import FinishReason
-from baton.core.step import StepPlan, StepResult
+from baton.core.step import Constraint, StepPlan, StepResult
 from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Senders, Submit, ToWorker, WorkerStatus
 from baton.handoff.messages import Peer, PeerMessage, ToSender
 from baton.scheduler.pacing import Pacer
 from baton.scheduler.scheduler import Outcome, Scheduler
 from baton.scheduler.sequence import Sequence
-from baton.worker.actions import Action, Exit, InterruptStep, RunStep, Warn
+from baton.worker.actions import Action, CompileGrammar, Exit, InterruptStep, RunStep, StopCompiling, Warn
 from baton.worker.config import WorkerConfig
 from baton.worker.exports import Exports
 from baton.worker.imports import Imports
@@ -28,6 +28,8 @@ class Worker:
         self.exports = Exports(config, self.scheduler, self._actions)
         self._watchdog = Watchdog(config.watchdog_s)
         self._outputs: list[Output] = []
+        # Requests whose grammar is being compiled. They take no place in the queue, so they hold up nobody.
+        self._compiling: dict[str, Submit] = {}
         self._deferred_cancels: set[Sequence] = set()
         self._cancellations = 0
         self._plan: StepPlan = ()
@@ -63,6 +65,14 @@ class Worker:
 
     def copy_done(self, transfer: str, error: str | None, now: float) -> list[Action]:
         self.imports.copy_done(transfer, error, now)
+        return self._settle(now)
+
+    def grammar_ready(self, attempt: str, constraint: Constraint | None, error: str, now: float) -> list[Action]:
+        if submit := self._compiling.pop(attempt, None):
+            if constraint:
+                self._enqueue(submit).constraint = constraint
+            else:
+                self._outputs.append(Output(attempt, finish="error", error=error))
         return self._settle(now)
 
     def step_done(self, result: StepResult, now: float) -> list[Action]:
@@ -103,7 +113,8 @@ class Worker:
             cancellations=self._cancellations,
         )
         running = len(scheduler.sequences) - scheduler.waiting_count
-        return WorkerStatus(self._watchdog.stuck, running, scheduler.waiting_count, pools, counters)
+        waiting = scheduler.waiting_count + len(self._compiling)
+        return WorkerStatus(self._watchdog.stuck, running, waiting, pools, counters)
 
     def audit(self) -> None:
         """Raises AssertionError unless every held page and slot has a live owner and every pool adds up."""
@@ -114,13 +125,25 @@ class Worker:
         if request.max_length > self.config.max_length:
             error = f"{request.max_length} tokens exceed this worker's limit of {self.config.max_length}"
             self._outputs.append(Output(submit.attempt, finish="error", error=error))
-            return
+        elif (shaping := request.sampling.shaping) and shaping.grammar:
+            self._compiling[submit.attempt] = submit
+            self._actions.append(CompileGrammar(submit.attempt, shaping.grammar, shaping.prompt_length, request.tokens))
+        else:
+            self._enqueue(submit)
+
+    def _enqueue(self, submit: Submit) -> Sequence:
+        request = submit.request
         sequence = self.scheduler.add(submit.attempt, request)
         # Logits are not part of a snapshot, so a prompt is scored where it is computed.
         if submit.may_hand_off and request.report_from >= len(request.tokens):
             self.imports.offer(sequence, submit.preferred_sender)
+        return sequence
 
     def _cancel(self, attempt: str) -> None:
+        if self._compiling.pop(attempt, None):
+            self._cancellations += 1
+            self._outputs.append(Output(attempt, finish="cancelled"))
+            self._actions.append(StopCompiling(attempt))
         if (sequence := self.scheduler.sequences.get(attempt)) is None:
             return
         self._cancellations += 1

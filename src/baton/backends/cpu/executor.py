@@ -69,6 +69,9 @@ class CpuExecutor:
     def progress(self) -> int:
         return self._machine.ops_done
 
+    def copy_page(self, pool: Pool, source: int, destination: int) -> None:
+        self.pools[pool][destination] = self.pools[pool][source]
+
     def forward(self, batch: Batch) -> None:
         if not 0 < len(batch.tokens) <= self._max_rows:
             raise ValueError(f"a step of {len(batch.tokens)} tokens does not fit {self._max_rows} rows")

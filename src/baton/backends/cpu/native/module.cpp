@@ -114,8 +114,23 @@ Matrix placed(Matrix matrix, const Bytes& memory) {
   return matrix;
 }
 
-using PickFields = std::tuple<int32_t, float, int32_t, float, double, int32_t>;
+using AdjustmentFields = std::tuple<Ints, size_t, float, float, float, Ints, Floats, Ints>;
+using PickFields = std::tuple<int32_t, float, int32_t, float, double, int32_t, float, std::optional<AdjustmentFields>>;
 using PickedFields = std::tuple<int32_t, float, std::vector<std::pair<int32_t, float>>>;
+
+Adjustment adjustment(const AdjustmentFields& fields, int width, int vocab_size) {
+  const auto& [history, output_from, repetition, presence, frequency, biased, biases, allowed] = fields;
+  const auto tokens = [&](const Ints& array) {
+    const std::span ids(array.data(), array.size());
+    for (const int id : ids) require(id >= 0 && id < width, "a token is outside the vocabulary");
+    return ids;
+  };
+  require(output_from <= history.size() && biased.size() == biases.size(), "an adjustment's lengths disagree");
+  require(!allowed.size() || 32 * static_cast<int>(allowed.size()) >= vocab_size, "a mask is too short");
+  const auto all = tokens(history);
+  return {all,       all.subspan(output_from), repetition,    presence,
+          frequency, tokens(biased),           biases.data(), {allowed.data(), allowed.size()}};
+}
 
 std::vector<PickedFields> pick(Machine& machine, const RowsArray& logits, int vocab_size,
                                const std::vector<PickFields>& fields) {
@@ -124,9 +139,10 @@ std::vector<PickedFields> pick(Machine& machine, const RowsArray& logits, int vo
   nb::gil_scoped_release released;
   FlushDenormals flush;
   std::vector<Pick> picks;
-  for (const auto& [known_token, temperature, top_k, top_p, uniform, top_logprobs] : fields) {
+  for (const auto& [known_token, temperature, top_k, top_p, uniform, top_logprobs, min_p, change] : fields) {
     require(known_token < static_cast<int>(logits.shape(1)), "a token is outside the vocabulary");
-    picks.push_back({known_token, temperature, top_k, top_p, uniform, top_logprobs});
+    picks.push_back({known_token, temperature, top_k, top_p, uniform, top_logprobs, min_p, {}});
+    if (change) picks.back().adjustment = adjustment(*change, logits.shape(1), vocab_size);
   }
   std::vector<Picked> picked(picks.size());
   machine.kernels.pick(rows(logits), vocab_size, picks.size(), picks.data(), picked.data(), machine.pool);

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 
 #include "thread_pool.h"
 
@@ -114,6 +116,15 @@ struct Scan {
   float dt_min, dt_max;
 };
 
+// The fields match `Adjustment` in backends/executor.py.
+struct Adjustment {
+  std::span<const int32_t> history, output;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  std::span<const int32_t> biased_tokens;
+  const float* biases;
+  std::span<const int32_t> allowed;
+};
+
 // How to pick a token from one row of logits. The fields match `Pick` in backends/executor.py.
 struct Pick {
   int32_t known_token;  // -1 to sample
@@ -122,6 +133,8 @@ struct Pick {
   float top_p;
   double uniform;
   int32_t top_logprobs;  // -1 for no logprobs at all
+  float min_p;
+  std::optional<Adjustment> adjustment;
 };
 
 constexpr int kMaxTopLogprobs = 20;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "../ops.h"
@@ -29,14 +30,42 @@ inline float top_logit(const float* logits, int count) {
   return max_lanes(tops) + sum_lanes(poison);
 }
 
-// Writes exp((logit - top) / temperature), padded with zeros to whole vectors, and returns the sum.
-inline double exponentiate(const float* logits, int count, float top, float temperature, float* weights) {
+// Writes the adjusted logits, and returns the top of the first `count`.
+inline float adjust(const float* logits, int width, int count, const Adjustment& change, float* adjusted) {
+  std::copy_n(logits, width, adjusted);
+  for (const int token : change.history) {
+    const float logit = logits[token];
+    adjusted[token] = logit > 0 ? logit / change.repetition_penalty : logit * change.repetition_penalty;
+  }
+  thread_local std::vector<int> counts;
+  counts.resize(width);
+  for (const int token : change.output) ++counts[token];
+  for (const int token : change.output)
+    if (const int times = std::exchange(counts[token], 0))
+      adjusted[token] -= change.presence_penalty + change.frequency_penalty * times;
+  for (size_t i = 0; i < change.biased_tokens.size(); ++i) adjusted[change.biased_tokens[i]] += change.biases[i];
+  Bits lane_bits;
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
+  Vec tops = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) {
+    const uint32_t bits = change.allowed.empty() ? ~0u : static_cast<uint32_t>(change.allowed[i / 32]) >> i % 32;
+    const Vec some = (lane_bits & bits) != 0 ? load_some(adjusted + i, count - i, -kInfinity) : splat(-kInfinity);
+    store_some(adjusted + i, count - i, some);
+    tops = max(tops, some);
+  }
+  return max_lanes(tops);
+}
+
+// Writes exp((logit - top) / temperature), or zero where that is below `least`, padded with zeros to whole vectors.
+// Returns the sum.
+inline double exponentiate(const float* logits, int count, float top, float temperature, float least, float* weights) {
   constexpr int kBlock = 32 * kLanes;  // fp32 sums this short lose nothing that matters
   double total = 0;
   for (int block = 0; block < count; block += kBlock) {
     Vec sums = {};
     for (int i = block; i < std::min(count, block + kBlock); i += kLanes) {
-      const Vec some = exp2((load_some(logits + i, count - i, -kInfinity) - top) * (kLog2E / temperature));
+      Vec some = exp2((load_some(logits + i, count - i, -kInfinity) - top) * (kLog2E / temperature));
+      some = some < least ? Vec{} : some;
       store(weights + i, some);
       sums += some;
     }
@@ -93,7 +122,7 @@ inline int draw(int count, double target, Weight weight) {
 
 inline int sample(const float* logits, int count, float top, const Pick& pick, float* weights,
                   std::vector<Candidate>& candidates) {
-  double total = exponentiate(logits, count, top, pick.temperature, weights);
+  double total = exponentiate(logits, count, top, pick.temperature, pick.min_p, weights);
   const auto candidates_mass = [&] { return mass(candidates.data(), candidates.data() + candidates.size()); };
   if (pick.top_k > 0 && pick.top_k < count) {
     select_best(logits, weights, count, pick.top_k, candidates);
@@ -115,13 +144,19 @@ inline int sample(const float* logits, int count, float top, const Pick& pick, f
 // Only the first `count` of the `width` logits belong to tokens. The rest pad the output head: they are never picked,
 // but they count towards logprobs, which are the model's own.
 inline Picked pick_row(const float* logits, int width, int count, const Pick& pick) {
-  thread_local std::vector<float> weights;
+  thread_local std::vector<float> weights, adjusted;
   thread_local std::vector<Candidate> candidates;
   weights.resize(round_up(width, kLanes));
   Picked picked{};
   const float top = top_logit(logits, count);
   const float top_of_all = width == count ? top : std::max(top_logit(logits + count, width - count), top);
-  if (top != top || top_of_all != top_of_all) {
+  const float* steered = logits;
+  float steered_top = top;
+  if (pick.adjustment) {
+    adjusted.resize(width);
+    steered = adjusted.data(), steered_top = adjust(logits, width, count, *pick.adjustment, adjusted.data());
+  }
+  if (top != top || top_of_all != top_of_all || !std::isfinite(steered_top)) {
     picked.token = -1;
     return picked;
   }
@@ -129,12 +164,12 @@ inline Picked pick_row(const float* logits, int width, int count, const Pick& pi
     picked.token = pick.known_token;
   } else if (pick.temperature == 0) {
     // The bound guards against a denormal top, which the sum above flushes to zero.
-    picked.token = std::min<int>(count - 1, std::find(logits, logits + count, top) - logits);
+    picked.token = std::min<int>(count - 1, std::find(steered, steered + count, steered_top) - steered);
   } else {
-    picked.token = sample(logits, count, top, pick, weights.data(), candidates);
+    picked.token = sample(steered, count, steered_top, pick, weights.data(), candidates);
   }
   if (pick.top_logprobs < 0) return picked;
-  const float log_total = std::log(exponentiate(logits, width, top_of_all, 1, weights.data()));
+  const float log_total = std::log(exponentiate(logits, width, top_of_all, 1, 0, weights.data()));
   picked.logprob = logits[picked.token] - top_of_all - log_total;
   select_best(logits, weights.data(), count, std::min(pick.top_logprobs, kMaxTopLogprobs), candidates);
   for (const Candidate& candidate : candidates) {

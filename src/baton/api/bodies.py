@@ -1,0 +1,95 @@
+"""What the bodies of all APIs share. A null is the same as an absent field, and unknown fields are ignored."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from baton.core.errors import InvalidRequestError
+from baton.core.params import SamplingParams
+from baton.text.conversation import Conversation, unsupported
+
+MAX_BODY_BYTES = 32 << 20
+_BODY_DEADLINE_S = 60
+
+
+class Call(NamedTuple):
+    """What every API's request to generate comes down to."""
+
+    prompts: Sequence[str | list[int] | Conversation]
+    params: SamplingParams
+    choices: int = 1
+    add_special_tokens: bool = True
+    # Cuts `max_tokens` to what the context has left, where otherwise the request would be refused.
+    fit_to_context: bool = False
+
+
+class Body(msgspec.Struct, kw_only=True):
+    # Fields that Baton lacks, with the values that ask for nothing. Any other value is refused, never ignored.
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    model: str | None = None
+
+
+class GeneratingBody(Body, kw_only=True):
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    cache_salt: str | None = None
+
+    def call(self) -> Call:
+        raise NotImplementedError
+
+    def _params(self, **fields: Any) -> SamplingParams:
+        shared = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed", "cache_salt")}
+        return SamplingParams(**shared, **fields)
+
+
+def template_variables(given: dict[str, Any] | None, thinking: bool | None, effort: str | None) -> dict[str, Any]:
+    """Each API has its own switch for reasoning. Templates know these two."""
+    implied = {
+        "enable_thinking": effort != "none" if thinking is None and effort else thinking,
+        "reasoning_effort": effort,
+    }
+    return {name: value for name, value in implied.items() if value is not None} | (given or {})
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+async def read_body(request: Request, expected: type[AnyBody]) -> AnyBody:
+    too_large = HTTPException(413, f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_DEADLINE_S):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(408, f"the request body did not arrive within {_BODY_DEADLINE_S} s") from None
+    try:
+        return _decode(data.removeprefix(b"\xef\xbb\xbf"), expected)
+    except msgspec.ValidationError as error:
+        field = re.search(r"at `\$\.(\w+)|required field `(\w+)`$", str(error))
+        raise InvalidRequestError(f"invalid request: {str(error)[:500]}", field and (field[1] or field[2])) from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequestError(f"the request body is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise InvalidRequestError("the request body is nested too deeply") from error
+
+
+def _decode(data: bytearray, expected: type[AnyBody]) -> AnyBody:
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    for name, harmless in expected.UNSUPPORTED.items():
+        if name in fields and msgspec.json.decode(fields[name]) not in (None, *harmless):
+            raise unsupported(name, name)
+    return msgspec.json.decode(data, type=expected)

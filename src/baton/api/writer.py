@@ -1,0 +1,79 @@
+"""What the replies of all APIs share."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from baton.api.errors import Problem
+from baton.api.generation import Generation
+from baton.text.message import Part
+from baton.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class Context(NamedTuple):
+    generation: Generation
+    tokenizer: Tokenizer
+    model: str
+
+
+class Writer:
+    # Whether an event is sent under its type's name. Otherwise a stream ends with [DONE].
+    names_events = True
+
+    def __init__(self, context: Context, body: Any) -> None:
+        self.generation, self._tokenizer, self._model = context
+        self._created = int(time.time())
+        self._uid = uuid.uuid4().hex
+
+    async def whole(self) -> Json:
+        raise NotImplementedError
+
+    def events(self) -> AsyncIterator[Json]:
+        raise NotImplementedError
+
+    def error_event(self, problem: Problem) -> Json:
+        raise NotImplementedError
+
+
+@dataclass
+class Block:
+    """A run of reasoning, a run of content, or one call with its arguments as the text."""
+
+    index: int
+    kind: str
+    name: str
+    call_id: str
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+Change = tuple[Literal["open", "grow", "close"], Block]
+
+
+class Blocks(list[Block]):
+    def take(self, parts: Iterable[Part]) -> Iterable[Change]:
+        """Lazy, so that each change is seen before the next is made."""
+        for part in parts:
+            if part.kind == "call" or (part.kind != "arguments" and (not self or self[-1].kind != part.kind)):
+                yield from self.close()
+                self.append(Block(len(self), part.kind, part.text, part.call_id))
+                yield "open", self[-1]
+            if part.kind != "call":
+                self[-1].pieces.append(part.text)
+                yield "grow", self[-1]
+
+    def close(self) -> Iterable[Change]:
+        return [("close", self[-1])] if self else []
+
+    @staticmethod
+    def of(parts: Iterable[Part]) -> "Blocks":
+        blocks = Blocks()
+        list(blocks.take(parts))
+        return blocks

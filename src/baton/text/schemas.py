@@ -1,0 +1,63 @@
+"""Readies a user's JSON schema for llguidance."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from baton.core.errors import InvalidRequestError
+
+# llguidance follows references by recursion, so their number bounds its stack.
+MAX_REFERENCES = 1000
+_MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
+_SCHEMAS = "items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf"
+_COMBINING = {"anyOf", "oneOf", "$ref"}
+
+
+def schema_rule(schema: Mapping[str, Any], param: str, *, best_effort: bool = False) -> str:
+    """The body of a Lark rule. With `best_effort`, keywords that cannot be enforced are passed over, not refused."""
+    try:
+        root = json.loads(json.dumps(dict(schema), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the schema in {param} is not JSON: {error}", param) from error
+    if len(references := set(_references(root))) > MAX_REFERENCES:
+        raise InvalidRequestError(f"a schema refers to {len(references)} others; the limit is {MAX_REFERENCES}", param)
+    nodes = list(_subschemas(root))
+    # llguidance would quietly leave out an optional property that nothing satisfies.
+    if any(node.get("enum") == [] for node in nodes):
+        raise InvalidRequestError(f"the schema in {param} has an empty enum, which nothing satisfies", param)
+    if not any(
+        "allOf" in node or (node.keys() & _COMBINING and node.keys() & {"properties", "required"}) for node in nodes
+    ):
+        for node in filter(_lists_all_properties, nodes):
+            node.setdefault("additionalProperties", False)
+    # At most one space, after a comma or colon: given free rein, small models write whitespace until they are cut off.
+    spacing = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    root["x-guidance"] = {**spacing, "lenient": best_effort, "coerce_one_of": best_effort}
+    return f"%json {json.dumps(root)}"
+
+
+def _lists_all_properties(node: dict[str, Any]) -> bool:
+    """Such an object gets no others. That is still valid, and models invent keys without end if they may."""
+    properties, required = node.get("properties"), node.get("required", [])
+    if not (properties and isinstance(properties, dict) and isinstance(required, list)) or "minProperties" in node:
+        return False
+    return all(isinstance(name, str) and name in properties for name in required)
+
+
+def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, list):
+        for item in node:
+            yield from _subschemas(item)
+    elif isinstance(node, dict):
+        yield node
+        for key, value in node.items():
+            if key in _SCHEMAS or (key in _MAPS_OF_SCHEMAS and isinstance(value, dict)):
+                yield from _subschemas(value if key in _SCHEMAS else list(value.values()))
+
+
+def _references(value: Any) -> Iterator[str]:
+    """Anywhere at all, because a reference may point into any part of the document."""
+    if isinstance(value, dict) and isinstance(reference := value.get("$ref"), str):
+        yield reference
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _references(item)

@@ -1,0 +1,43 @@
+"""Settles how a request's tokens are picked, from what it asks and what the model's authors chose."""
+
+import secrets
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+from baton.core.params import SamplingParams
+from baton.core.request import Sampling, Shaping
+
+
+def settle_sampling(
+    params: SamplingParams,
+    defaults: Mapping[str, Any],
+    prompt_length: int,
+    stop_token_ids: frozenset[int],
+    grammar: str,
+) -> Sampling:
+    def chosen(name: str, plain: float) -> float:
+        return float(defaults.get(name, plain) if (value := getattr(params, name)) is None else value)
+
+    biases = params.logit_bias or {}
+    banning = bool(params.min_tokens and stop_token_ids)
+    shaping = Shaping(
+        prompt_length,
+        chosen("repetition_penalty", 1),
+        float(params.presence_penalty),
+        float(params.frequency_penalty),
+        array("i", list(biases)).tobytes(),
+        array("f", list(biases.values())).tobytes(),
+        tuple(sorted(stop_token_ids)) if banning else (),
+        prompt_length + params.min_tokens if banning else 0,
+        grammar,
+    )
+    return Sampling(
+        temperature=chosen("temperature", 1),
+        top_p=chosen("top_p", 1),
+        top_k=max(0, int(chosen("top_k", 0))),
+        seed=secrets.randbits(63) if params.seed is None else params.seed,
+        top_logprobs=params.logprobs,
+        min_p=chosen("min_p", 0),
+        shaping=None if shaping == Shaping(prompt_length) else shaping,
+    )

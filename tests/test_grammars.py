@@ -1,0 +1,150 @@
+"""Random walks through each grammar end, and give what was asked for."""
+
+import functools
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from baton import InvalidRequestError, SamplingParams
+from baton.api.writer import Blocks
+from baton.core.request import Token
+from baton.text.constraints import Compiler, Vocabulary
+from baton.text.conversation import Conversation, Message
+from baton.text.tokenizer import Tokenizer
+from support.chats import CLOCK, TEMPLATES, TOOLS, WEATHER, WEATHER_SCHEMA, prompter_for, write_chat_tokenizer
+
+STRICT = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+
+
+class Walker:
+    def __init__(self, folder, style, markers_are_tokens):
+        write_chat_tokenizer(folder, style, markers_are_tokens)
+        self.tokenizer = Tokenizer(folder)
+        self.prompter = prompter_for(self.tokenizer)
+        self.compiler = Compiler(Vocabulary(self.tokenizer.to_json(), self.tokenizer.vocab_size, [0]))
+
+    def start(self, params, chat):
+        prompt = self.prompter.chat_prompt(Conversation(messages=[Message("user", "Hi")], **chat))
+        (reply,) = self.prompter.replies([prompt], SamplingParams(max_tokens=None, **params))
+        return reply, self.compiler.start(reply.request.sampling.shaping.grammar, 0, []).result()
+
+    def walk(self, seed, opening="", params=None, **chat):
+        """After `opening`, any token that the grammar allows."""
+        (reply, matcher), chance = self.start(params or {}, chat), random.Random(seed)
+        tokens = self.tokenizer.encode(opening)
+        while tokens[-1:] != [0]:
+            assert len(tokens) < 3000
+            (mask,) = matcher.masks(tokens, [])
+            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
+            tokens.append(0 if 0 in allowed and chance.random() < 0.6 else chance.choice(allowed))
+        return Blocks.of(reply.take([Token(token) for token in tokens], ended=True).parts)
+
+
+@pytest.fixture(scope="module")
+def walker(tmp_path_factory):
+    return functools.cache(lambda style, as_tokens=True: Walker(tmp_path_factory.mktemp("chat"), style, as_tokens))
+
+
+def check_calls(blocks):
+    calls = [block for block in blocks if block.kind == "call"]
+    for call in calls:
+        jsonschema.validate(json.loads(call.text), {"weather": WEATHER_SCHEMA, "clock": {"const": {}}}[call.name])
+    return [call.name for call in calls]
+
+
+@pytest.mark.parametrize("as_tokens", [True, False])
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_forced_calls_are_valid_in_every_format(walker, style, as_tokens):
+    opening = {"hermes": "<think>a <b></think>", "always thinking": "a</think>"}.get(style, "")
+    walk = functools.partial(walker(style, as_tokens).walk, opening=opening, tools=TOOLS, tool_choice="required")
+    free = [walk(seed) for seed in range(20)]
+    assert {block.kind for blocks in free for block in blocks} == {"call", *(["reasoning"] if opening else [])}
+    assert {name for blocks in free for name in check_calls(blocks)} == {"weather", "clock"}
+    assert (max(len(check_calls(blocks)) for blocks in free) > 1) == (style not in ("llama 3", "none"))
+    for seed in range(5):
+        assert check_calls(walk(seed, allowed_tools=["weather"], parallel_calls=False)) == ["weather"]
+
+
+@pytest.mark.parametrize("as_tokens", [True, False])
+@pytest.mark.parametrize(
+    ("style", "opener"), [("hermes", "So <tool_call>"), ("mistral", "[TOOL_CALLS]"), ("llama 3", "{")]
+)
+def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(walker, style, opener, as_tokens):
+    for seed in range(5):
+        assert check_calls(walker(style, as_tokens).walk(seed, opener, tools=[STRICT, CLOCK]))
+        assert walker(style, as_tokens).walk(seed, "Just text", tools=[STRICT])[0].text.startswith("Just text")
+
+
+def test_an_answer_in_a_schema_or_a_call(walker):
+    replies = [walker("mistral").walk(seed, params={"json_schema": WEATHER_SCHEMA}, tools=TOOLS) for seed in range(30)]
+    assert {blocks[0].kind for blocks in replies} == {"content", "call"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        WEATHER_SCHEMA,
+        {**WEATHER_SCHEMA, "x-guidance": {"whitespace_flexible": True}},
+        {"$defs": {"w": WEATHER_SCHEMA}, "type": "array", "items": {"$ref": "#/$defs/w"}, "maxItems": 2},
+        {"allOf": [WEATHER_SCHEMA, {"properties": {"city": {}, "days": {"const": 2}}, "additionalProperties": False}]},
+        {"type": "object", "properties": {"enum": {"type": "boolean", "default": {"enum": []}}}},
+        {"type": "string", "pattern": "^[a-c]{2}/é$"},
+    ],
+)
+def test_schemas(walker, schema):
+    for seed in range(10):
+        (block,) = walker("none").walk(seed, params={"json_schema": schema})
+        jsonschema.validate(json.loads(block.text), schema)
+        assert not re.search(r"\s\s|\n", block.text)
+
+
+@pytest.mark.parametrize("regex", [r"\d{3}-[a-f]+", r"^(yes|no)$", 'a/b\\/"\n\\.', "(?i)é{2}"])
+def test_regexes(walker, regex):
+    assert all(re.fullmatch(regex, walker("none").walk(seed, params={"regex": regex})[0].text) for seed in range(10))
+
+
+def test_choices(walker):
+    choice = ["a", "ab", 'say "é"\n', "🦜\\", "", "\0\x7f"]
+    replies = [walker("none").walk(seed, params={"choice": choice}) for seed in range(150)]
+    assert {"".join(block.text for block in blocks) for blocks in replies} == set(choice)
+
+
+def chain(links, nesting):
+    def link(index):
+        return functools.reduce(lambda inner, _: {"items": inner}, range(nesting), {"$ref": f"#/$defs/d{index + 1}"})
+
+    return {"$ref": "#/$defs/d0", "$defs": {**{f"d{index}": link(index) for index in range(links)}, f"d{links}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("params", "named"),
+    [
+        ({"json_schema": {"type": "string", "pattern": "(["}}, "unclosed character class"),
+        ({"json_schema": {"properties": {"a": {"enum": []}}}}, "empty enum"),
+        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"description": "x" * 2**20}}, "limit is 1048576"),
+        ({"json_schema": chain(3000, 0)}, "limit is 1000"),
+        ({"json_schema": chain(1, 64)}, "nested too deeply"),
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "a\\"}, "ends in a backslash"),
+        ({"choice": []}, "one or more"),
+        ({"regex": "a", "choice": ["a"]}, "only one"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused(walker, params, named):
+    with pytest.raises(InvalidRequestError, match=named):
+        walker("none").start(params, {})
+
+
+def test_the_deepest_schema_within_the_limits_overflows_no_stack(walker):
+    with pytest.raises(InvalidRequestError, match="too large"):
+        walker("none").start({"json_schema": chain(998, 58)}, {})
+    assert walker("none").start({"json_schema": chain(998, 5)}, {})[1].masks([], [])

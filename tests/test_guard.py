@@ -1,0 +1,92 @@
+"""The API key, request ids, the template's sandbox and the log."""
+
+import subprocess
+
+import anthropic
+import openai
+import pytest
+
+from support.chats import HI
+from support.engines import BATON, Server, counter, is_idle, random_prompt, wait_until
+from support.planting import Plants
+
+KEY = {"Authorization": "Bearer first"}
+SECRET_TEXT = "my secret recipe"
+
+
+@pytest.fixture(scope="module")
+def plants(tmp_path_factory):
+    return Plants(tmp_path_factory.mktemp("plants"))
+
+
+@pytest.fixture(scope="module")
+def server(tiny, plants):
+    template = "{{ messages[0].content }}{% if escape %}{{ messages.__class__.__mro__ }}{% endif %}"
+    with Server(tiny("llama"), "--api-key", "first", "second", "--chat-template", template, env=plants.env) as server:
+        server.http.headers.update(KEY)
+        yield server
+
+
+def test_every_route_but_health_needs_a_key(server):
+    def status(path, **headers):
+        request = server.http.build_request("POST" if "post" in paths.get(path, ()) else "GET", path, json={})
+        del request.headers["Authorization"]
+        request.headers.update(headers)
+        return server.http.send(request).status_code
+
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for path in {*paths, "/openapi.json", "/v1/models/m", "/nowhere", "/health/"} - {"/health"}:
+        for wrong in ({}, {"Authorization": "Bearer firs"}, {"Authorization": "first"}, {"x-api-key": ""}):
+            assert status(path, **wrong) == 401, path
+        for right in (KEY, {"Authorization": "bearer second"}, {"x-api-key": "second"}):
+            assert status(path, **right) != 401, path
+    assert status("/health") == 200
+
+
+def test_the_official_clients_send_it(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.openai.models.list()
+    assert server.openai.with_options(api_key="second").models.list().data
+    with anthropic.Anthropic(base_url=str(server.http.base_url), api_key="wrong") as claude:
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            claude.messages.count_tokens(model="m", messages=HI)
+        assert claude.with_options(api_key="first").messages.count_tokens(model="m", messages=HI).input_tokens
+
+
+def test_an_empty_key_is_refused(tiny):
+    result = subprocess.run([*BATON, "serve", tiny("llama"), "--api-key", ""], capture_output=True, text=True)
+    assert (result.returncode, "cannot be empty" in result.stderr) == (1, True)
+
+
+def test_two_live_requests_may_share_an_id(server, plants):
+    prompt, headers = random_prompt(8), {"X-Request-Id": "same"}
+    body = {"prompt": prompt, "max_tokens": 9, "temperature": 0, "ignore_eos": True, "stream": True}
+    plants.turn_on("hold-step-from-10")
+    with server.http.stream("POST", "/v1/completions", json=body, headers=headers) as kept:
+        with server.http.stream("POST", "/v1/completions", json=body, headers=headers) as dropped:
+            assert kept.headers["x-request-id"] == dropped.headers["x-request-id"] == "same"
+        wait_until(lambda: counter(server, "cancellations") == 1)
+        plants.clear()
+        assert '"finish_reason":"length"' in kept.read().decode()
+    assert is_idle(server)
+    assert server.http.get("/status", headers={"X-Request-Id": "a b"}).headers["x-request-id"].isalnum()
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"chat_template_kwargs": {"escape": True}}, "unsafe"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
+    ],
+)
+def test_templates_are_sandboxed_and_the_servers_own(server, fields, named):
+    response = server.http.post("/v1/chat/completions", json={"messages": HI, **fields})
+    assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
+
+
+def test_prompts_stay_out_of_the_log(server):
+    for fields in ({}, {"max_tokens": 10**6}, {"guided_regex": f"({SECRET_TEXT}"}, {"guided_choice": [SECRET_TEXT]}):
+        server.post(SECRET_TEXT, **fields)
+    assert "secret" not in server.log
+    assert "anyone who can reach" not in server.log
