@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import httpx
 from tokenizers import Tokenizer
 
+from baton.backends.graph import Embed, Graph, Linear
 from baton.bench.prompts import Prompts
 from baton.models.hub import find_model
 
@@ -27,6 +29,7 @@ _SCRATCH = tempfile.TemporaryDirectory()
 
 @dataclass
 class Server:
+    model: str
     url: str
     pid: int
     ready_s: float
@@ -51,7 +54,17 @@ class Server:
 
     def bench(self, *workloads: str) -> dict[str, dict[str, float]]:
         saved = Path(_SCRATCH.name, "run.json")
-        command = [*BATON, "bench", self.url, "--tokenizer", MODEL, "--json", str(saved), "--workloads", *workloads]
+        command = [
+            *BATON,
+            "bench",
+            self.url,
+            "--tokenizer",
+            self.model,
+            "--json",
+            str(saved),
+            "--workloads",
+            *workloads,
+        ]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return dict(json.loads(saved.read_text())["figures"])
 
@@ -71,7 +84,7 @@ def serve(*flags: str, model: str = MODEL) -> Iterator[Server]:
             ready_s = time.monotonic() - began
             with httpx.Client(base_url=url, timeout=600) as http:
                 http.get("/health").raise_for_status()
-                yield Server(url, process.pid, ready_s, http)
+                yield Server(model, url, process.pid, ready_s, http)
         finally:
             process.terminate()
 
@@ -80,6 +93,19 @@ def serve(*flags: str, model: str = MODEL) -> Iterator[Server]:
 def prompts() -> Prompts:
     tokenizer = Tokenizer.from_file(str(find_model(MODEL, bool) / "tokenizer.json"))
     return Prompts(lambda text: tokenizer.encode(text).ids)
+
+
+def decode_bytes(graph: Graph, weight_bytes: int) -> int:
+    """What one token of the single workload reads: each matrix, and on average 192 tokens of cache."""
+    multiplied = {op.matrix for op in [*graph.body, *graph.head] if isinstance(op, Linear)}
+    tables = (graph.weights[op.table] for op in graph.body if isinstance(op, Embed) and op.table not in multiplied)
+    return weight_bytes - sum(2 * math.prod(table.shape) for table in tables) + 192 * graph.state_bytes["full"]
+
+
+def prefill_flops(graph: Graph) -> float:
+    """For one token of the prefill workload, which on average attends to 1,024."""
+    matrix_flops = 2 * sum(math.prod(graph.weights[op.matrix].shape) for op in graph.body if isinstance(op, Linear))
+    return matrix_flops * (1 + 1024 / graph.tokens_per_doubling)
 
 
 def limits() -> dict[str, float]:

@@ -1,13 +1,15 @@
-"""Writes random bf16 weights in the shape of a real model, with SmolLM2's tokenizer. Needs PyTorch.
+"""Writes random bf16 weights in the shape of a real model, with a made-up tokenizer of its size. Needs PyTorch.
 
-usage: random_checkpoint.py {llama-1b,granite-350m} FOLDER
+usage: random_checkpoint.py {llama-1b,llama-8b,granite-350m} FOLDER
 """
 
+import itertools
+import string
 import sys
 
+import tokenizers
 import torch
 import transformers
-from harness import MODEL
 
 SHAPES = {
     "llama-1b": transformers.LlamaConfig(
@@ -19,6 +21,15 @@ SHAPES = {
         num_key_value_heads=8,
         max_position_embeddings=8192,
         tie_word_embeddings=True,
+    ),
+    "llama-8b": transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=4096,
+        intermediate_size=14_336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
     ),
     "granite-350m": transformers.GraniteMoeHybridConfig(
         vocab_size=100_352,
@@ -37,6 +48,19 @@ SHAPES = {
     ),
 }
 
-shape, folder = sys.argv[1:]
-transformers.AutoModelForCausalLM.from_config(SHAPES[shape], dtype=torch.bfloat16).save_pretrained(folder)
-transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+
+def write_checkpoint(shape: str, folder: str) -> transformers.PreTrainedModel:
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(SHAPES[shape], dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    words = ("".join(one) for length in (2, 3) for one in itertools.product(string.ascii_letters, repeat=length))
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *words][: SHAPES[shape].vocab_size]
+    merges = [(piece[:-1], piece[-1]) for piece in pieces[256:]]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = tokenizers.pre_tokenizers.ByteLevel(), tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return model.eval()
+
+
+if __name__ == "__main__":
+    write_checkpoint(*sys.argv[1:])

@@ -3,22 +3,17 @@
 usage: roofline.py [MODEL [ROUNDS [FLAG...]]]
 """
 
-import math
 import statistics
 import sys
 
-from harness import MODEL, limits, serve
+from harness import MODEL, decode_bytes, limits, prefill_flops, serve
 
-from baton.backends.cpu.weights import instruction_sets, packed_bytes
-from baton.backends.graph import Linear
+from baton.backends.cpu.weights import PackedLayout, instruction_sets
 from baton.models.loader import load_model
 
 model, rounds, flags = (sys.argv[1:2] or [MODEL])[0], int((sys.argv[2:3] or [5])[0]), sys.argv[3:]
 graph = load_model(model, int8="int8" in flags).graph
-# On average, 192 tokens of cache are read beside the weights, and a token of the prompt attends to 1,024.
-decode_bytes = packed_bytes(graph, instruction_sets()[0]) + 192 * graph.state_bytes["full"]
-matrix_flops = 2 * sum(math.prod(graph.weights[op.matrix].shape) for op in graph.body if isinstance(op, Linear))
-prefill_flops = matrix_flops * (1 + 1024 / graph.tokens_per_doubling)
+token_bytes = decode_bytes(graph, PackedLayout(graph, instruction_sets()[0]).total_bytes)
 
 with serve(*flags, model=model) as server:
     print(f"ready in {server.ready_s:.1f} s")
@@ -30,10 +25,10 @@ with serve(*flags, model=model) as server:
         measured.append(
             (
                 decode,
-                decode * decode_bytes / 1e9 / bandwidth,
+                decode * token_bytes / 1e9 / bandwidth,
                 bandwidth,
                 prefill,
-                prefill * prefill_flops / 1e9 / gflops,
+                prefill * prefill_flops(graph) / 1e9 / gflops,
                 gflops,
             )
         )

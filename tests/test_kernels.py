@@ -1,5 +1,6 @@
-"""Every instruction set that this machine runs, against plain numpy in fp64."""
+"""Every backend, and every instruction set that this machine runs, against plain numpy in fp64."""
 
+import itertools
 from array import array
 
 import numpy as np
@@ -7,14 +8,14 @@ import pytest
 import torch
 
 from baton.backends.builder import GraphBuilder
-from baton.backends.cpu.executor import CpuExecutor
-from baton.backends.cpu.weights import instruction_sets, pack_weights
 from baton.backends.weight import NUMPY_TYPES, Weight, convert
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
 from baton.runner.runner import build_batch
+from support import ON_GPU
+from support.executors import ALL_KERNELS, start_executor
 
-pytestmark = pytest.mark.parametrize("isa", instruction_sets())
+pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
 
 
 def stored_as(dtype, values):
@@ -31,61 +32,70 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def run(isa, x, ops, *, chunk=None, threads=2, page_tokens=16, company=0, int8=False):
-    """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in pools that are full of NaN."""
+def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, int8=False):
+    """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in steps of the lengths in `chunks`."""
     builder = GraphBuilder(int8=int8)
     out = ops(builder, builder.embed(Weight.constant(x)))
     graph = builder.finish(builder.select(out))
-    pages, chunk = -(-len(x) // page_tokens), chunk or len(x)
-    executor = CpuExecutor(
-        graph,
-        pack_weights(graph, builder.weights, isa, threads)[0],
-        instruction_set=isa,
-        threads=threads,
-        max_rows=chunk * (1 + company),
-        page_tokens=page_tokens,
-        pool_sizes={"full": pages * (1 + company), "window": pages * (1 + company), "state": 2 * (1 + company)},
-        vocab_size=1,
-    )
-    for memory in executor.pool_memory.values():
-        memory.bytes[:] = 0xFF
+    pages, chunks = -(-len(x) // page_tokens), chunks or [len(x)]
+    sizes = {"max_rows": max(chunks) * (1 + company), "page_tokens": page_tokens, "vocab_size": 1, "threads": threads}
+    executor = start_executor(kernels, graph, builder.weights, sequences=1 + company, length=len(x), **sizes)
     page_ids = np.random.default_rng(0).permutation(pages * (1 + company)).reshape(1 + company, pages)
-    results = []
-    for step, start in enumerate(range(0, len(x), chunk)):
+    results, start = [], 0
+    for step, chunk in enumerate(itertools.cycle(chunks)):
         rows, plan = range(start, min(len(x), start + chunk)), []
+        if not rows:
+            break
         for other in range(company, -1, -1):
             table = PageTable(0, array("i", page_ids[other]))
             # The state stays in its slot for one step and moves for the next.
             slots = 2 * other + step // 2 % 2 if step else -1, 2 * other + (step + 1) // 2 % 2
-            tokens = [(row + other) % len(x) for row in rows]
-            plan.append(
-                Span("", start, len(rows), tokens, Placement({"full": table, "window": table}, *slots), 0, Sampling())
+            tokens, placement = (
+                [(row + other) % len(x) for row in rows],
+                Placement({"full": table, "window": table}, *slots),
             )
+            plan.append(Span("", start, len(rows), tokens, placement, 0, Sampling()))
         executor.forward(build_batch(plan))
-        results.append(executor.hidden[company * len(rows) :][: len(rows)].copy())
+        results.append(np.array(executor.hidden[company * len(rows) :][: len(rows)].tolist(), np.float32))
+        start += chunk
     return np.concatenate(results)
 
 
-def check(isa, x, ops, expected, **settings):
+def check(kernels, x, ops, expected, **settings):
     """Close to the reference, and the very same bits however the work is cut up."""
-    whole = run(isa, x, ops, **settings)
+    whole = run(kernels, x, ops, **settings)
     np.testing.assert_allclose(whole, expected, rtol=1e-4, atol=2e-5)
-    for cut in ({"chunk": 1, "threads": 1}, {"chunk": 1, "threads": 3, "company": 2}, {"chunk": 5}, {"chunk": 19}):
-        assert run(isa, x, ops, **settings, **cut).tobytes() == whole.tobytes(), cut
+    cuts = [
+        {"chunks": [1], "threads": 1},
+        {"chunks": [1], "threads": 3, "company": 2},
+        {"chunks": [5]},
+        {"chunks": [19]},
+    ]
+    if kernels in ("torch", "triton") and not ON_GPU:
+        # Steps are slow here, so one run has every kind of them.
+        cuts = [{"chunks": [1, 5, max(1, len(x) - 9), 1, 1, 1], "company": 1}]
+    for cut in cuts:
+        pieces = run(kernels, x, ops, **settings, **cut)
+        if kernels == "torch":
+            np.testing.assert_allclose(pieces, expected, rtol=1e-4, atol=2e-5)
+        else:
+            assert pieces.tobytes() == whole.tobytes(), cut
 
 
 @pytest.mark.parametrize("dtype", NUMPY_TYPES)
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (23, 37, 75), (230, 900, 64)])
-def test_linear(isa, dtype, rows, inputs, outputs):
+def test_linear(kernels, dtype, rows, inputs, outputs):
     x, bias = normal(rows, inputs), normal(outputs)
+    # The Triton kernels round a product's input to the type of its matrix.
+    x = stored_as(dtype, x)[1] if kernels == "triton" else x
     weight, matrix = stored_as(dtype, normal(outputs, inputs, seed=1, scale=inputs**-0.5))
     expected = x.astype(float) @ matrix.astype(float).T + bias
-    check(isa, x, lambda g, rows: g.linear(rows, weight, Weight.constant(bias)), expected)
+    check(kernels, x, lambda g, rows: g.linear(rows, weight, Weight.constant(bias)), expected)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
-def test_activation_gate_and_residual(isa, activation, gated):
+def test_activation_gate_and_residual(kernels, activation, gated):
     x, matrix, bias = normal(21, 45), normal(45 * (1 + gated), 45, seed=1, scale=0.5), normal(45 * (1 + gated))
     bias[:2] = 200, -200
     y = x.astype(float) @ matrix.T + bias
@@ -97,18 +107,18 @@ def test_activation_gate_and_residual(isa, activation, gated):
         weights, stream = (Weight.constant(matrix), Weight.constant(bias)), g.embed(Weight.constant(x), scale=2)
         return g.linear(rows, *weights, activation=activation, gated=gated, scale=0.25, add_to=stream)
 
-    check(isa, x, ops, expected)
+    check(kernels, x, ops, expected)
 
 
 @pytest.mark.parametrize("dtype", NUMPY_TYPES)
-def test_embedding_is_exact(isa, dtype):
+def test_embedding_is_exact(kernels, dtype):
     weight, table = stored_as(dtype, (normal(70, 13) * np.logspace(-8, 3, 13)).astype(np.float32))
-    out = run(isa, np.zeros((70, 13), np.float32), lambda g, rows: g.embed(weight, by_position=True, add_to=rows))
+    out = run(kernels, np.zeros((70, 13), np.float32), lambda g, rows: g.embed(weight, by_position=True, add_to=rows))
     assert (out == table.astype(np.float32)).all()
 
 
 @pytest.mark.parametrize(("centered", "gated", "group"), [(False, False, 66), (True, False, 66), (False, True, 22)])
-def test_norm(isa, centered, gated, group):
+def test_norm(kernels, centered, gated, group):
     x, weight, bias = normal(20, 132) + 1, normal(66), normal(66, seed=1)
     y = (x[:, :66].astype(float) * (silu(x[:, 66:]) if gated else 1)).reshape(20, -1, group)
     y -= y.mean(-1, keepdims=True) * centered
@@ -119,24 +129,28 @@ def test_norm(isa, centered, gated, group):
         settings = {"centered": centered, "group_width": group, "gate": gate if gated else None}
         return g.norm(values, Weight.constant(weight), 0.01, bias=Weight.constant(bias), **settings)
 
-    check(isa, x, ops, expected)
+    check(kernels, x, ops, expected)
 
 
 @pytest.mark.parametrize("half", [5, 32])
-def test_rope(isa, half):
+def test_rope(kernels, half):
     x, frequencies = normal(40, 3 * 2 * half), np.logspace(0, -3, half, dtype=np.float32)
     pairs = x.reshape(40, 3, 2, half)
     turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * 1.1 * np.exp(1j * np.arange(40)[:, None, None] * frequencies)
     expected = np.stack([turned.real, turned.imag], 2).reshape(x.shape)
-    check(isa, x, lambda g, rows: g.rope(rows, g.rope_angles(Weight.constant(frequencies), 1.1)), expected)
+    check(kernels, x, lambda g, rows: g.rope(rows, g.rope_angles(Weight.constant(frequencies), 1.1)), expected)
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "page_tokens"),
     [(9, 3, 64, 0, 16), (2, 2, 10, 0, 5), (7, 1, 24, 100, 32), (2, 1, 80, 300, 16), (2, 2, 8, 1, 1)],
 )
-def test_attention(isa, heads, kv_heads, dim, window, page_tokens):
+def test_attention(kernels, heads, kv_heads, dim, window, page_tokens, monkeypatch):
     length, widths = 530, (heads * dim, kv_heads * dim, kv_heads * dim)
+    if kernels == "triton" and not ON_GPU:
+        # The same crossings of splits and windows, at a length that the interpreter gets through.
+        monkeypatch.setattr("baton.backends.torch.triton_ops._SPLIT_TOKENS", 64)
+        length, window = 70, -(-window // 7)
     x = normal(length, sum(widths))
     q, k, v = (part.reshape(length, -1, dim) for part in np.split(x, np.cumsum(widths)[:2], axis=1))
     k, v = (part.astype(np.float16).astype(float).repeat(heads // kv_heads, 1) for part in (k, v))
@@ -148,28 +162,33 @@ def test_attention(isa, heads, kv_heads, dim, window, page_tokens):
     def ops(g, rows):
         return g.attention(*rows.split(*widths), head_dim=dim, scale=0.3, window_tokens=window)
 
-    check(isa, x, ops, expected, page_tokens=page_tokens)
+    check(kernels, x, ops, expected, page_tokens=page_tokens)
 
 
-def test_values_round_to_fp16_and_saturate(isa):
+def test_values_round_to_fp16_and_saturate(kernels):
     values = normal(64, 16) * np.logspace(-9, 6, 16, dtype=np.float32)
     x = np.hstack([np.zeros((64, 32), np.float32), values])
-    out = run(isa, x, lambda g, rows: g.attention(*rows.split(16, 16, 16), head_dim=16, scale=1, window_tokens=1))
+    out = run(kernels, x, lambda g, rows: g.attention(*rows.split(16, 16, 16), head_dim=16, scale=1, window_tokens=1))
     assert (out == values.clip(-65504, 65504).astype(np.float16)).all()
 
 
 @pytest.mark.parametrize(("channels", "taps"), [(300, 4), (7, 2)])
-def test_convolution(isa, channels, taps):
+def test_convolution(kernels, channels, taps):
     x, weight, bias = normal(30, channels), normal(taps, channels), normal(channels)
     padded = np.vstack([np.zeros((taps - 1, channels)), x])
     expected = silu(sum(padded[tap : tap + 30] * weight[tap] for tap in range(taps)) + bias)
-    check(isa, x, lambda g, rows: g.convolution(rows, Weight.constant(weight), Weight.constant(bias)), expected)
+    check(kernels, x, lambda g, rows: g.convolution(rows, Weight.constant(weight), Weight.constant(bias)), expected)
 
 
 @pytest.mark.parametrize(("heads", "dim", "groups", "size"), [(4, 64, 2, 16), (3, 21, 1, 5)])
-def test_scan(isa, heads, dim, groups, size):
+def test_scan(kernels, heads, dim, groups, size):
     widths = heads * dim, groups * size, groups * size, heads
-    x, a, d, dt_bias = normal(50, sum(widths)), -np.exp(normal(heads)), normal(heads, seed=1), normal(heads, seed=2)
+    x, a, d, dt_bias = (
+        normal(12 if kernels == "triton" else 50, sum(widths)),
+        -np.exp(normal(heads)),
+        normal(heads, seed=1),
+        normal(heads, seed=2),
+    )
     state, expected = np.zeros((heads, dim, size)), []
     for row in x.astype(float):
         inputs, b, c, dt = np.split(row, np.cumsum(widths)[:3])
@@ -182,13 +201,15 @@ def test_scan(isa, heads, dim, groups, size):
         weights = {"a": Weight.constant(a), "d": Weight.constant(d), "dt_bias": Weight.constant(dt_bias)}
         return g.scan(*rows.split(*widths), **weights, state_size=size, dt_limits=(0.1, 1.5))
 
-    check(isa, x, ops, np.array(expected))
+    check(kernels, x, ops, np.array(expected))
 
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "gated"), [(1, 1, 1, False), (23, 131, 76, True), (150, 640, 40, False)]
 )
-def test_int8(isa, rows, inputs, outputs, gated):
+def test_int8(kernels, rows, inputs, outputs, gated):
+    if kernels in ("torch", "triton"):
+        pytest.skip("int8 is for the native kernels")
     x, matrix = (
         normal(rows, inputs) * np.logspace(-1, 0, rows, dtype=np.float32)[:, None],
         normal(outputs, inputs, seed=1),
@@ -205,4 +226,4 @@ def test_int8(isa, rows, inputs, outputs, gated):
     assert np.linalg.norm(y - x @ matrix.T) <= 0.01 * np.linalg.norm(y)
     expected = silu(y[:, : outputs // 2]) * y[:, outputs // 2 :] if gated else y
     settings = {"gated": gated, "activation": "silu" if gated else "none"}
-    check(isa, x, lambda g, rows: g.linear(rows, Weight.constant(matrix), **settings), expected, int8=True)
+    check(kernels, x, lambda g, rows: g.linear(rows, Weight.constant(matrix), **settings), expected, int8=True)

@@ -1,42 +1,52 @@
 import numpy as np
 import pytest
+import torch
 
 from baton.backends.cpu import _native
 from baton.backends.executor import Adjustment, Pick
+from baton.backends.torch.executor import as_picked
+from baton.backends.torch.sampling import pick_tokens
+from support import DEVICE
 
-pytestmark = pytest.mark.parametrize("isa", _native.instruction_sets())
+pytestmark = pytest.mark.parametrize("kernels", [*_native.instruction_sets(), "torch"])
 LOGITS = (np.random.default_rng(0).standard_normal(203) * 2).astype(np.float32)
 GREEDY = Pick(-1, 0.0, 0, 1.0, 0.0, -1)
 
 
-def pick(isa, logits, picks, vocab_size=None):
-    return _native.Machine(isa, 2).pick(np.tile(logits, (len(picks), 1)), vocab_size or len(logits), picks)
+def pick(kernels, logits, picks, vocab_size=None):
+    rows, vocab_size = np.tile(logits, (len(picks), 1)), vocab_size or len(logits)
+    if kernels != "torch":
+        return _native.Machine(kernels, 2).pick(rows, vocab_size, picks)
+    top_count = max(0, *(one.top_logprobs for one in picks))
+    return as_picked(
+        pick_tokens(torch.tensor(rows, device=DEVICE), vocab_size, picks, top_count).tolist(), picks, top_count
+    )
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"),
     [(1, 0, 1), (0.5, 0, 1), (1, 7, 1), (1.5, 0, 0.8), (2, 30, 0.6), (1, 0, 0), (1, 999, 1)],
 )
-def test_evenly_spread_noise_gives_the_exact_distribution(isa, temperature, top_k, top_p):
+def test_evenly_spread_noise_gives_the_exact_distribution(kernels, temperature, top_k, top_p):
     order = np.argsort(-LOGITS)[: top_k or None]
     weights = np.exp(LOGITS[order] / temperature)
     kept = order[: 1 + np.searchsorted(np.cumsum(weights) / weights.sum(), top_p)]
     expected = np.zeros(len(LOGITS))
     expected[kept] = weights[: len(kept)] / weights[: len(kept)].sum()
     draws = 10_000
-    picked = pick(isa, LOGITS, [Pick(-1, temperature, top_k, top_p, (i + 0.5) / draws, -1) for i in range(draws)])
+    picked = pick(kernels, LOGITS, [Pick(-1, temperature, top_k, top_p, (i + 0.5) / draws, -1) for i in range(draws)])
     shares = np.bincount([token for token, _, _ in picked], minlength=len(LOGITS)) / draws
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=1.5 / draws)
 
 
-def test_min_p_keeps_what_is_likely_beside_the_best(isa):
+def test_min_p_keeps_what_is_likely_beside_the_best(kernels):
     weights = np.exp((LOGITS - LOGITS.max()) / 2)
-    picked = pick(isa, LOGITS, [Pick(-1, 2, 0, 1, (i + 0.5) / 500, -1, min_p=0.3) for i in range(500)])
+    picked = pick(kernels, LOGITS, [Pick(-1, 2, 0, 1, (i + 0.5) / 500, -1, min_p=0.3) for i in range(500)])
     assert {token for token, _, _ in picked} == set(np.flatnonzero(weights >= 0.3))
 
 
-def test_adjustments(isa):
+def test_adjustments(kernels):
     rng = np.random.default_rng(1)
     for _ in range(200):
         history, biased = rng.integers(0, 203, 300, np.int32), rng.integers(0, 203, 9, np.int32)
@@ -46,32 +56,34 @@ def test_adjustments(isa):
         expected = expected - 0.7 * (counts > 0) - 0.4 * counts + np.bincount(biased, biases, 203)
         mask = np.packbits(allowed, bitorder="little").view(np.int32)
         change = Adjustment(history, 100, 1.5, 0.7, 0.4, biased, biases, mask)
-        best, drawn = pick(isa, LOGITS, [Pick(-1, heat, 0, 0.99, rng.random(), -1, 0, change) for heat in (0, 9)])
+        best, drawn = pick(kernels, LOGITS, [Pick(-1, heat, 0, 0.99, rng.random(), -1, 0, change) for heat in (0, 9)])
         assert best[0] == np.where(allowed[:203], expected, -np.inf).argmax()
         assert allowed[drawn[0]]
 
 
-def test_logprobs_are_the_models_own_whatever_the_sampling(isa):
+def test_logprobs_are_the_models_own_whatever_the_sampling(kernels):
     expected = LOGITS - np.log(np.exp(LOGITS.astype(float)).sum())
-    for token, logprob, top in pick(isa, LOGITS, [Pick(17, 0, 0, 1, 0, 5), Pick(-1, 3, 4, 0.5, 0.7, 5)]):
+    for token, logprob, top in pick(kernels, LOGITS, [Pick(17, 0, 0, 1, 0, 5), Pick(-1, 3, 4, 0.5, 0.7, 5)]):
         assert logprob == pytest.approx(expected[token], abs=1e-5)
         assert [token for token, _ in top] == list(np.argsort(-LOGITS)[:5])
         assert [logprob for _, logprob in top] == pytest.approx(np.sort(expected)[::-1][:5], abs=1e-5)
 
 
-def test_ties_go_to_the_lower_id(isa):
+def test_ties_go_to_the_lower_id(kernels):
     logits = np.array([0, 5, 5, 5], np.float32)
-    assert [token for token, _, _ in pick(isa, logits, [GREEDY, Pick(-1, 1, 1, 1, 0.99, -1)])] == [1, 1]
+    assert [token for token, _, _ in pick(kernels, logits, [GREEDY, Pick(-1, 1, 1, 1, 0.99, -1)])] == [1, 1]
 
 
-def test_padding_is_never_picked(isa):
+def test_padding_is_never_picked(kernels):
     logits = np.concatenate([LOGITS, np.full(9, 30, np.float32)])
-    for token, _, top in pick(isa, logits, [GREEDY, *(Pick(-1, 1, 0, 1, u / 50, 3) for u in range(50))], len(LOGITS)):
+    for token, _, top in pick(
+        kernels, logits, [GREEDY, *(Pick(-1, 1, 0, 1, u / 50, 3) for u in range(50))], len(LOGITS)
+    ):
         assert max([token, *dict(top)]) < len(LOGITS)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_broken_logits_give_no_token(isa, bad):
+def test_broken_logits_give_no_token(kernels, bad):
     logits = LOGITS.copy()
     logits[201] = bad
-    assert pick(isa, logits, [GREEDY])[0][0] == -1
+    assert pick(kernels, logits, [GREEDY])[0][0] == -1

@@ -6,10 +6,10 @@ import socket
 import pytest
 import uvloop
 
-from baton.backends.cpu.memory import SharedMemory
+from baton.backends.memory import SharedMemory
 from baton.handoff.messages import Peer, Renew
 from baton.transport import handshake
-from baton.transport.pages import PoolMemory
+from baton.transport.host_pools import HostPools, PoolMemory
 from baton.transport.peers import Peers
 
 UNIT_BYTES = 3 << 20
@@ -28,7 +28,7 @@ class End:
             name,
             secret,
             transport,
-            self.pools,
+            HostPools(self.pools),
             on_message=lambda peer, message: self.events.put_nowait((peer, message)),
             on_lost=self.events.put_nowait,
             locate=lambda transfer, units: [3, 1, 0] if transfer == "held" else None,

@@ -137,5 +137,5 @@ def reference_logprobs(model, tokens):
     if isinstance(model, str | Path):
         model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].float()
     return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()

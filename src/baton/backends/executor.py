@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from baton.backends.graph import Pool
 
+SPAN_FIELDS = 7
+
 
 class Batch(NamedTuple):
     """The tokens of several sequences, end to end."""
@@ -64,6 +66,9 @@ class Executor(Protocol):
     @property
     def progress(self) -> int:
         """Rises for as long as a step is getting on. Readable from any thread."""
+
+    def check(self) -> None:
+        """After a step has raised: raises if no later step could succeed either."""
 
     def copy_page(self, pool: Pool, source: int, destination: int) -> None:
         """Takes effect before the next `forward`."""

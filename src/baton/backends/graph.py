@@ -156,6 +156,10 @@ class Graph(Struct, frozen=True):
         return max((op.window_tokens for op in self.body if isinstance(op, Attention)), default=0)
 
     @property
+    def embedded_tokens(self) -> int:
+        return next(self.weights[op.table].shape[0] for op in self.body if isinstance(op, Embed) and not op.by_position)
+
+    @property
     def tokens_per_doubling(self) -> float:
         """At this much context, a token's attention takes as many multiply-adds as its matrices."""
         matrices = sum(math.prod(self.weights[op.matrix].shape) for op in self.body if isinstance(op, Linear))

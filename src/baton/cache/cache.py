@@ -97,6 +97,16 @@ class Cache:
         tables = {kind: PageTable(first, ids[:]) for kind, (first, ids) in holding.tables.items()}
         return Placement(tables, holding.slot, holding.target_slot, tuple(holding.copies))
 
+    def placement_after(self, holding: Holding, end: int) -> Placement | None:
+        """For one more token after the running step, which ends at `end`. None if that step must be settled first."""
+        # On a border, the slot may become a checkpoint, which nothing may write to.
+        if "state" in self.pools and end % self.spec.page_tokens == 0:
+            return None
+        if any(kind.grow(holding, end + 1) <= end for kind in self._kinds if isinstance(kind, PagedState)):
+            return None
+        slot = holding.slot if holding.target_slot < 0 else holding.target_slot
+        return Placement(self.placement(holding).tables, slot, slot)
+
     def pin(self, owner: str, holding: Holding, units: Iterable[Unit]) -> Pin:
         return Pin(owner, [(unit[0], self.pools[unit[0]].share(holding.locate(unit))) for unit in units])
 

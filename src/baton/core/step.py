@@ -41,7 +41,7 @@ class Span(NamedTuple):
     sequence_id: str
     start: int
     length: int
-    # The span's tokens, and the one after them if it is already known.
+    # The span's tokens, and the one after them if it is already known. Empty if the step before has yet to pick it.
     tokens: list[int]
     placement: Placement
     # The first position whose token is to be reported. Each comes from the logits of the position before it.
@@ -49,7 +49,7 @@ class Span(NamedTuple):
     sampling: Sampling
     # This many of the span's last tokens are guesses. A token is sampled in the place of each, to check it.
     drafts: int = 0
-    # The sequence's own list of tokens, without the drafts. It does not change while a step runs.
+    # The sequence's own list of tokens, without the drafts. It does not grow while a step that reads it runs.
     history: list[int] = []  # noqa: RUF012
     constraint: Constraint | None = None
 
@@ -71,3 +71,17 @@ class StepResult:
 
     tokens: dict[str, list[Token]] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+
+
+def continue_from(previous: StepResult, plan: StepPlan) -> StepPlan:
+    """Fills in the tokens of a step that was planned while the one before it was running."""
+    if plan[0].tokens:
+        return plan
+    spans = []
+    for span in plan:
+        # A sequence that failed has ended, and what is computed for it now is thrown away.
+        failed = span.sequence_id in previous.errors or span.sequence_id not in previous.tokens
+        token = 0 if failed else previous.tokens[span.sequence_id][-1].id
+        history = [*span.history[: span.start], token] if span.sampling.shaping else []
+        spans.append(span._replace(tokens=[token], history=history))
+    return tuple(spans)

@@ -1,4 +1,4 @@
-"""Two verbs: `schedule` chooses the work of a step, and `apply` takes its result."""
+"""Two verbs: `schedule` chooses the work of a step, and `apply` takes its result. Results come in order."""
 
 import heapq
 import itertools
@@ -50,6 +50,8 @@ class Scheduler:
         # Reserved and running: each has a row of the batch.
         self._active: dict[str, Sequence] = {}
         self._in_step: list[tuple[Sequence, Span]] = []
+        # The step after that one. None until it has been considered.
+        self._ahead: list[tuple[Sequence, Span]] | None = None
         self._families = Families(cache)
         self._pacer = pacer
         self._draft_tokens = draft_tokens
@@ -59,6 +61,10 @@ class Scheduler:
     @property
     def stepping(self) -> bool:
         return bool(self._in_step)
+
+    @property
+    def running_plan(self) -> StepPlan:
+        return tuple(span for _, span in self._in_step)
 
     @property
     def step_is_wanted(self) -> bool:
@@ -116,8 +122,35 @@ class Scheduler:
         self._in_step = step.spans()
         for sequence, _ in self._in_step:
             sequence.last_step = self._steps
-        schedule.plan = tuple(span for _, span in self._in_step)
+        schedule.plan = self.running_plan
         return schedule
+
+    def schedule_ahead(self) -> StepPlan:
+        """While a step runs, plans the next if that is simply one more token for each stream, so that no gap opens.
+
+        It only adds pages to running sequences. Steps run in order, so a page that it takes has no other writer left.
+        """
+        if self._ahead is not None:
+            return ()
+        self._ahead = []
+        streams = [(sequence, span) for sequence, span in self._in_step if sequence.phase is Phase.RUNNING]
+        if self._draft_tokens or len(streams) < sum(one.phase is Phase.RUNNING for one in self._active.values()):
+            return ()
+        if any(span.start + span.length < len(sequence.tokens) for sequence, span in streams):
+            return ()
+        going_on = [sequence for sequence, _ in streams if len(sequence.tokens) + 1 < sequence.request.max_length]
+        if self.waiting_count and len(self._active) - len(streams) + len(going_on) < self.max_sequences:
+            return ()
+        ahead = []
+        for sequence in going_on:
+            assert sequence.holding
+            end, sampling = len(sequence.tokens), sequence.request.sampling
+            if (placement := self.cache.placement_after(sequence.holding, end)) is None:
+                return ()
+            span = Span(sequence.id, end, 1, [], placement, end + 1, sampling, 0, sequence.tokens, sequence.constraint)
+            ahead.append((sequence, span))
+        self._ahead = ahead
+        return tuple(span for _, span in ahead)
 
     def apply(self, result: StepResult) -> list[Outcome]:
         """Returns an outcome for each sequence of the step that is still wanted. Those that finished are ended."""
@@ -223,7 +256,7 @@ class Scheduler:
         )
 
     def _close_step(self) -> list[tuple[Sequence, Span]]:
-        stepped, self._in_step = self._in_step, []
+        stepped, self._in_step, self._ahead = self._in_step, self._ahead or [], None
         for sequence, span in stepped:
             self.prefill_tokens += max(0, min(span.length - span.drafts, sequence.first_decode_position - span.start))
         return [(sequence, span) for sequence, span in stepped if sequence.phase is Phase.RUNNING]

@@ -6,22 +6,25 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from baton.backends.cpu.memory import SharedMemory
-from baton.backends.cpu.weights import instruction_sets, pack_weights, packed_bytes
 from baton.backends.graph import Graph
+from baton.backends.memory import SharedMemory
 from baton.core.errors import InvalidRequestError, StartupError
 from baton.core.params import SamplingParams
 from baton.core.state import Kind, StateSpec
 from baton.handoff.messages import Fingerprint
 from baton.models.loader import Model, load_model
 from baton.serve import host
+from baton.serve.compute import Compute, choose_compute
 from baton.serve.options import Options
 from baton.serve.setup import WorkerSetup
-from baton.serve.sizing import context_tokens, describe_bytes, share_cores, size_pools
+from baton.serve.sizing import GPU_MEMORY, context_tokens, describe_bytes, share_cores, size_pools
 from baton.text.constraints import Vocabulary
 from baton.text.prompts import Prompter
 from baton.text.tokenizer import Tokenizer
 from baton.worker.config import WorkerConfig
+
+# Enough to be bound by arithmetic, and few enough that a step stays short.
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 128, 2048
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,17 @@ class Deployment:
     def describe(self) -> list[str]:
         first, prompter = self.workers[0], self.prompter
         size, dtype = describe_bytes(len(self.weights.bytes)), first.config.fingerprint["dtype"]
-        lines = [f"weights: {size} of {dtype}, one copy for all workers; {first.instruction_set} kernels"]
+        copies = "a copy in each worker" if first.kernels in ("torch", "triton") else "one copy for all workers"
+        lines = [f"weights: {size} of {dtype}, {copies}; {first.kernels} kernels"]
+        if first.kernels == "torch":
+            lines.append("PyTorch's own CPU ops round differently in each batch, so the same-answer promise is off")
         for worker in self.workers:
             spec, pools = worker.config.spec, []
             for kind, count in sorted(worker.config.pool_sizes.items()):
                 held = f"{count:,} slots" if kind == "state" else f"{count * spec.page_tokens:,} tokens"
                 pools.append(f"{kind} pool of {held} (up to {describe_bytes(count * spec.unit_bytes[kind])})")
-            lines.append(f"{worker.id}: {worker.threads} thread{'s' * (worker.threads > 1)}, {', '.join(pools)}")
+            where = f"{worker.threads} thread{'s' * (worker.threads > 1)}" if worker.device == "cpu" else worker.device
+            lines.append(f"{worker.id}: {where}, {', '.join(pools)}")
         limited = prompter.cache_tokens < prompter.context_tokens
         note = f", because the cache cannot hold the context of {prompter.context_tokens:,}" if limited else ""
         return [*lines, f"longest sequence: {prompter.cache_tokens:,} tokens{note}"]
@@ -48,6 +55,7 @@ class Deployment:
 def prepare(model_name: str, options: Options) -> Deployment:
     """The checks that are quick come before the packing, which for a large model is not."""
     ids, roles, own_options = zip(*options.workers(), strict=True)
+    compute = choose_compute(options)
     model = load_model(model_name, options.weight_type, int8=options.quantization == "int8")
     if "state" in model.graph.state_bytes and any(own.speculative_tokens for own in own_options):
         raise StartupError("--speculative-tokens cannot be used with this model: recurrent state cannot be rewound")
@@ -58,12 +66,12 @@ def prepare(model_name: str, options: Options) -> Deployment:
     except InvalidRequestError as error:
         raise StartupError(f"{model.folder / 'generation_config.json'}: {error}") from error
 
-    graph, instruction_set = model.graph, instruction_sets()[0]
+    graph = model.graph
     spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
     demands = list(zip(own_options, contexts, strict=True))
-    pools = size_pools(spec, demands, packed_bytes(graph, instruction_set), host.available_memory_bytes())
+    pools = _size_pools(spec, demands, graph, compute)
     shares = share_cores([own.threads for own in own_options], host.physical_cores(), host.cpu_quota())
-    weights, digest = pack_weights(graph, model.weights, instruction_set, sum(share.threads for share in shares))
+    weights, digest = compute.layout(graph, sum(share.threads for share in shares)).store(model.weights)
 
     # Configs often keep a default EOS id that their vocabulary lacks.
     every_eos = model.eos_token_ids | {tokenizer.eos_token_id}
@@ -71,14 +79,15 @@ def prepare(model_name: str, options: Options) -> Deployment:
         token for token in every_eos if token is not None and 0 <= token < min(tokenizer.vocab_size, graph.logits.width)
     )
     vocabulary = Vocabulary(tokenizer.to_json(), tokenizer.vocab_size, sorted(eos_token_ids))
-    fingerprint, secret = _fingerprint(model, digest, spec), secrets.token_bytes(32)
+    fingerprint, secret = _fingerprint(model, digest, spec, compute), secrets.token_bytes(32)
     workers = [
         WorkerSetup(
             id=ids[index],
             role=roles[index],
-            config=_worker_config(own, graph, spec, fingerprint, pools[index], contexts[index]),
+            config=_worker_config(own, graph, spec, fingerprint, pools[index], contexts[index], compute),
             graph=graph,
-            instruction_set=instruction_set,
+            kernels=compute.kernels,
+            device=compute.device(index),
             threads=shares[index].threads,
             cpus=shares[index].cpus,
             vocabulary=vocabulary,
@@ -100,9 +109,33 @@ def prepare(model_name: str, options: Options) -> Deployment:
     return Deployment(prompter, weights, workers)
 
 
+def _size_pools(
+    spec: StateSpec, demands: list[tuple[Options, int]], graph: Graph, compute: Compute
+) -> list[dict[Kind, int]]:
+    weight_bytes, gpus = compute.layout(graph).total_bytes, len(compute.free_gpu_bytes)
+    if not gpus:
+        # On a CPU, PyTorch widens 16-bit weights in each worker.
+        copies = 1 if compute.native else 1 + 2 * len(demands)
+        return size_pools(spec, demands, copies * weight_bytes, host.available_memory_bytes())
+    # The host keeps a copy, from which a restarted worker loads.
+    size_pools(spec, [], weight_bytes, host.available_memory_bytes())
+    pools: list[dict[Kind, int]] = [{}] * len(demands)
+    for gpu, free_bytes in enumerate(compute.free_gpu_bytes[: len(demands)]):
+        sharing = demands[gpu::gpus]
+        pools[gpu::gpus] = size_pools(spec, sharing, len(sharing) * weight_bytes, free_bytes, GPU_MEMORY)
+    return pools
+
+
 def _worker_config(
-    options: Options, graph: Graph, spec: StateSpec, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int
+    options: Options,
+    graph: Graph,
+    spec: StateSpec,
+    fingerprint: Fingerprint,
+    pool_sizes: dict[Kind, int],
+    context: int,
+    compute: Compute,
 ) -> WorkerConfig:
+    step_tokens = options.max_num_batched_tokens or (_GPU_STEP_TOKENS if compute.free_gpu_bytes else _CPU_STEP_TOKENS)
     max_length = spec.capacity_tokens(pool_sizes, context)
     return WorkerConfig(
         spec,
@@ -111,7 +144,7 @@ def _worker_config(
         max_length,
         max_sequences=options.max_num_seqs,
         # No step can be longer than this, so no more rows of activations are needed.
-        step_tokens=min(options.max_num_batched_tokens, options.max_num_seqs * max_length),
+        step_tokens=min(step_tokens, options.max_num_seqs * max_length),
         max_local_prefill=options.max_local_prefill,
         lease_s=float(options.lease_seconds),
         prefix_caching=options.enable_prefix_caching,
@@ -122,11 +155,11 @@ def _worker_config(
     )
 
 
-def _fingerprint(model: Model, weights_digest: str, spec: StateSpec) -> Fingerprint:
+def _fingerprint(model: Model, weights_digest: str, spec: StateSpec, compute: Compute) -> Fingerprint:
     matrices = [weight for weight in model.graph.weights if weight.use != "plain"]
     return {
         "config": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([model.graph.body, model.graph.head])),
         "dtype": "+".join(sorted({"int8" if one.int8 else one.dtype for one in matrices})),
-        "layout": f"{spec.page_tokens} tokens a page",
+        "layout": f"{spec.page_tokens} tokens a page, {'native' if compute.native else 'torch'}",
         "weights": weights_digest,
     }

@@ -44,11 +44,15 @@ class Options:
     decode_args: str = _option("", str, "flags for the decode workers alone", shared=_SERVER)
     dtype: str = _option("auto", tuple(_DTYPES), "the type of the weights; auto keeps the stored one", shared=_PAIRING)
     quantization: str | None = _option(None, ("int8",), "quantise the matrices while they load", shared=_PAIRING)
+    device: str = _option("auto", ("auto", "cpu", "cuda"), "auto takes a GPU if there is one", shared=_PAIRING)
+    backend: str | None = _option(
+        None, ("native", "torch"), "(default: torch on a GPU, native on a CPU)", shared=_PAIRING
+    )
     chat_template: str | None = _option(None, str, "a Jinja chat template, or a file with one", shared=_SERVER)
     threads: int | None = _option(None, int, "threads per worker (default: its share of the cores)", most=1024)
     max_model_len: int | None = _option(None, int, "tokens of prompt plus output (default: the model's own)", least=2)
     max_num_seqs: int = _option(64, int, "sequences that a worker runs at once")
-    max_num_batched_tokens: int = _option(128, int, "tokens that a worker computes in one step")
+    max_num_batched_tokens: int | None = _option(None, int, "tokens in one step (default: 128 on a CPU, 2048 on a GPU)")
     target_itl_ms: float = _option(250.0, float, "size prefill chunks so that streams get a token this often")
     speculative_tokens: int = _option(0, int, "drafted tokens to verify in a step", least=0, most=64)
     max_waiting: int = _option(4096, int, "requests that may queue before a 429", least=0, shared=_SERVER)

@@ -14,7 +14,9 @@ class WorkerSetup(Struct, frozen=True):
     role: Role
     config: WorkerConfig
     graph: Graph
-    instruction_set: str
+    # As in `Compute`.
+    kernels: str
+    device: str
     threads: int
     # Empty if the worker is not pinned.
     cpus: list[int]

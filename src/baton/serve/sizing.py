@@ -8,12 +8,22 @@ from baton.core.state import Kind, StateSpec
 from baton.serve.options import Options
 
 DEFAULT_CONTEXT_TOKENS = 32_768
-# A worker's interpreter and activations.
-_WORKER_BYTES = 128 << 20
-# Of what the weights leave. The rest is for the other programs on the host.
-_CACHE_SHARE = 0.5
 # One to run in, and checkpoints at a branch point, the prompt's end and the sequence's end.
 _SLOTS_PER_SEQUENCE = 4
+
+
+class Memory(NamedTuple):
+    name: str
+    # What a worker needs beside its weights and pools.
+    worker_bytes: int
+    # Of what is left, the part that the pools get by default.
+    cache_share: float
+
+
+# The rest is for the other programs on the host.
+HOST_MEMORY = Memory("memory", 128 << 20, 0.5)
+# CUDA's context, the activations of a large step, and sampling's scratch.
+GPU_MEMORY = Memory("GPU memory", 2 << 30, 0.9)
 
 
 class CoreShare(NamedTuple):
@@ -33,21 +43,28 @@ def context_tokens(options: Options, model_limit: int | None) -> int:
 
 
 def size_pools(
-    spec: StateSpec, workers: Sequence[tuple[Options, int]], weight_bytes: int, available_bytes: int
+    spec: StateSpec,
+    workers: Sequence[tuple[Options, int]],
+    weight_bytes: int,
+    available_bytes: int,
+    memory: Memory = HOST_MEMORY,
 ) -> list[dict[Kind, int]]:
     """`workers` has each one's options and context length."""
-    spare_bytes = available_bytes - weight_bytes - len(workers) * _WORKER_BYTES
+    spare_bytes = available_bytes - weight_bytes - len(workers) * memory.worker_bytes
     if spare_bytes <= 0:
         need = describe_bytes(available_bytes - spare_bytes)
-        raise StartupError(f"the model needs {need} of memory, but only {describe_bytes(available_bytes)} is available")
+        raise StartupError(
+            f"the model needs {need} of {memory.name}, but only {describe_bytes(available_bytes)} is available: "
+            "free some, or use fewer workers or a smaller model or --dtype"
+        )
     asked = [_asked_sizes(spec, options) for options, _ in workers]
     asked_bytes = sum(count * spec.unit_bytes[kind] for sizes in asked for kind, count in sizes.items())
     if asked_bytes > spare_bytes:
         raise StartupError(
-            f"the pools need {describe_bytes(asked_bytes)} of memory, but only {describe_bytes(spare_bytes)} is left "
-            "beside the weights: lower --kv-cache-tokens or --state-slots"
+            f"the pools need {describe_bytes(asked_bytes)} of {memory.name}, but only {describe_bytes(spare_bytes)} "
+            "is left beside the weights: lower --kv-cache-tokens or --state-slots"
         )
-    budget_bytes = int((spare_bytes - asked_bytes) * _CACHE_SHARE / len(workers))
+    budget_bytes = int((spare_bytes - asked_bytes) * memory.cache_share / max(1, len(workers)))
     return [_fit(spec, sizes, *worker, budget_bytes) for sizes, worker in zip(asked, workers, strict=True)]
 
 

@@ -16,7 +16,8 @@ from baton.handoff.control import Goodbye, Hello, Report, ToRouter, ToWorker
 from baton.serve.setup import WorkerSetup
 from baton.transport.frames import Link
 
-_BOOT_DEADLINE_S = 60
+# On a GPU, a first start compiles the kernels.
+_CPU_BOOT_DEADLINE_S, _GPU_BOOT_DEADLINE_S = 60, 600
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.1, 10.0
 # A worker that lived this long was not failing at start, so its back-off begins anew.
 _STEADY_S = 10.0
@@ -63,6 +64,7 @@ class Supervisor:
         self._weights_fd = weights_fd
         self._on_message, self._on_gone = on_message, on_gone
         self._link = Link(ToRouter, self._receive)
+        self._boot_deadline_s = _CPU_BOOT_DEADLINE_S if setup.device == "cpu" else _GPU_BOOT_DEADLINE_S
         self._greeted = False
         self._parting_words: str | None = None
 
@@ -96,7 +98,7 @@ class Supervisor:
             return str(error)
         link = self._link = Link(ToRouter, self._receive)
         self._greeted, self._parting_words = False, None
-        deadline = asyncio.get_running_loop().call_later(_BOOT_DEADLINE_S, self._check_boot)
+        deadline = asyncio.get_running_loop().call_later(self._boot_deadline_s, self._check_boot)
         try:
             with contextlib.suppress(OSError):
                 socket.send_fds(process.sock, [b"."], [self._weights_fd])
@@ -113,7 +115,7 @@ class Supervisor:
 
     def _check_boot(self) -> None:
         if not self._greeted:
-            self.expel(f"it was not ready within {_BOOT_DEADLINE_S} s")
+            self.expel(f"it was not ready within {self._boot_deadline_s} s")
 
     def _receive(self, message: ToRouter) -> None:
         if isinstance(message, Goodbye):

@@ -17,16 +17,15 @@ from typing import Any, NoReturn, assert_never
 
 import uvloop
 
-from baton.backends.cpu.executor import CpuExecutor
-from baton.backends.cpu.memory import SharedMemory
-from baton.core.step import StepPlan
+from baton.backends.memory import SharedMemory
+from baton.core.step import StepPlan, StepResult, continue_from
 from baton.handoff.control import Goodbye, Hello, Report, ToWorker
 from baton.handoff.messages import Send
 from baton.runner.runner import run_step
+from baton.serve.executors import start_executor
 from baton.serve.setup import WorkerSetup
 from baton.text.constraints import Compiler, Matcher, deep_stacks
 from baton.transport.frames import Link, frame, receive_fds, receive_frame
-from baton.transport.pages import PoolMemory
 from baton.transport.peers import Peers
 from baton.worker.actions import (
     Action,
@@ -53,20 +52,7 @@ class WorkerProcess:
         config, name = setup.config, f"{setup.id}#{os.getpid()}"
         self._loop = asyncio.get_running_loop()
         self._worker = Worker(name, config)
-        self._executor = CpuExecutor(
-            setup.graph,
-            weights,
-            instruction_set=setup.instruction_set,
-            threads=setup.threads,
-            max_rows=config.step_tokens,
-            page_tokens=config.spec.page_tokens,
-            pool_sizes=config.pool_sizes,
-            vocab_size=setup.vocabulary.size,
-        )
-        pools = {
-            kind: PoolMemory(memory.fd, memory.bytes.data, config.spec.unit_bytes[kind])
-            for kind, memory in self._executor.pool_memory.items()
-        }
+        self._executor, pools = start_executor(setup, weights)
         self._peers = Peers(
             name,
             setup.secret,
@@ -159,16 +145,23 @@ class WorkerProcess:
         self._handle(self._worker.copy_done, transfer, error and (str(error) or type(error).__name__))
 
     def _run_steps(self) -> None:
+        result = StepResult()
         while True:
-            plan = self._plans.get()
+            plan = continue_from(result, self._plans.get())
             try:
                 result = run_step(self._executor, plan)
             except Exception as error:
-                self._loop.call_soon_threadsafe(
-                    self._handle, self._worker.step_failed, f"{type(error).__name__}: {error}"
-                )
+                result, cause = StepResult(), f"{type(error).__name__}: {error}"
+                self._loop.call_soon_threadsafe(self._step_failed, cause)
             else:
                 self._loop.call_soon_threadsafe(self._handle, self._worker.step_done, result)
+
+    def _step_failed(self, cause: str) -> None:
+        try:
+            self._executor.check()
+        except RuntimeError:
+            self._carry_out(Exit(f"its device is unusable: {cause}"))
+        self._handle(self._worker.step_failed, cause)
 
 
 async def _run(sock: socket.socket) -> None:
@@ -181,8 +174,8 @@ async def _run(sock: socket.socket) -> None:
             os.sched_setaffinity(0, setup.cpus)
     try:
         process = WorkerProcess(setup, SharedMemory(weights_fd, writable=False))
-    except (OSError, MemoryError, RuntimeError) as error:
-        sock.sendall(frame(Goodbye(f"{type(error).__name__}: {error}")))
+    except Exception as error:
+        sock.sendall(frame(Goodbye(" ".join(f"{type(error).__name__}: {error}".split())[:500])))
         return
     gc.freeze()
     await process.serve(sock)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, assert_never
 
-from baton.core.step import StepPlan
+from baton.core.step import StepPlan, StepResult, continue_from
 from baton.handoff.control import Hello, Report
 from baton.handoff.messages import Peer, Send
 from baton.sim.model import AnyText, Memory, run_step
@@ -42,6 +42,8 @@ class Node:
         self._cluster, self._clock, self._config = cluster, cluster.clock, config
         self._ticking = False
         self._progress = 0
+        self._busy_until = 0.0
+        self._result = StepResult()
         self._copies: dict[str, StartCopy] = {}
         self._backlog: list[Callable[[float], list[Action]]] = []
         self._history: dict[object, int] = {}
@@ -90,7 +92,8 @@ class Node:
             case RunStep(plan):
                 assert 0 < sum(span.length for span in plan) <= self._config.step_tokens, "a step broke its budget"
                 duration_s = cluster.scenario.step_s * cluster.random.uniform(0.3, 2)
-                self._clock.after(duration_s, lambda: self.handle(lambda now: self._finish_step(plan, now)))
+                self._busy_until = max(self._busy_until, self._clock.now) + duration_s
+                self._clock.at(self._busy_until, lambda: self.handle(lambda now: self._finish_step(plan, now)))
             case CompileGrammar(attempt):
                 ready = partial(self.worker.grammar_ready, attempt, AnyText(), "")
                 self._clock.after(cluster.random.uniform(0, 0.3), partial(self.handle, ready))
@@ -108,7 +111,8 @@ class Node:
 
     def _finish_step(self, plan: StepPlan, now: float) -> list[Action]:
         # Memory is touched as late as it can be, which is when a page that was freed too early does most harm.
-        result = run_step(self._config.spec, self.memory, plan)
+        plan = continue_from(self._result, plan)
+        result = self._result = run_step(self._config.spec, self.memory, plan)
         tokens = {token for span in plan for token in span.tokens[: span.length]}
         if KILLS_WORKER in tokens:
             self._cluster.kill(self, "poison")

@@ -4,76 +4,65 @@ Over TCP the sender streams the pages out of its pools. On one host it lends the
 where each page lies. Either way a cancelled copy has stopped writing by the time that its task ends.
 """
 
-import asyncio
-import mmap
-import os
 import socket
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from baton.core.state import Kind, Unit
-from baton.transport.frames import receive_fds, receive_frame, receive_into, send_frame
-
-# The event loop gets a turn after this much, so a large copy delays no step and no message.
-_SLICE_BYTES = 1 << 20
+from baton.transport.frames import receive_fds, receive_frame, send_frame
 
 # Gives the local ids of parts of an export, or None if it does not hold them.
 Locate = Callable[[str, list[Unit]], list[int] | None]
+# A page or slot, by its pool and its id there.
+Page = tuple[Kind, int]
 
 
-class PoolMemory(NamedTuple):
-    fd: int
-    data: memoryview
-    unit_bytes: int
+class Pools(Protocol):
+    """A worker's state, wherever it lies."""
 
-    def unit(self, index: int) -> memoryview:
-        return self.data[index * self.unit_bytes : (index + 1) * self.unit_bytes]
+    async def send(self, sock: socket.socket, pages: Sequence[Page]) -> None: ...
 
+    async def receive(self, sock: socket.socket, pages: Sequence[Page]) -> None: ...
 
-Pools = Mapping[Kind, PoolMemory]
+    def lend(self) -> tuple[list[int], bytes]:
+        """File descriptors and handles for `borrow`."""
+
+    async def borrow(self, fds: list[int], handles: bytes) -> Any:
+        """Takes over `fds`, and returns the other worker's pools, for `copy`."""
+
+    async def copy(self, lent: Any, pages: Sequence[tuple[Kind, int, int]]) -> None:
+        """Each page is its pool, its id in `lent` and its id here."""
 
 
 async def serve_pages(sock: socket.socket, pools: Pools, locate: Locate, *, lend: bool) -> None:
     """Answers one reader until it hangs up."""
     if lend:
-        socket.send_fds(sock, [b"."], [pools[kind].fd for kind in sorted(pools)])
+        fds, handles = pools.lend()
+        await send_frame(sock, (len(fds), handles))
+        if fds:
+            socket.send_fds(sock, [b"."], fds)
     while True:
         transfer, units = await receive_frame(sock, tuple[str, list[Unit]])
         sources = locate(transfer, units)
         await send_frame(sock, sources)
         if sources is not None and not lend:
-            for (kind, _), source in zip(units, sources, strict=True):
-                await asyncio.get_running_loop().sock_sendall(sock, pools[kind].unit(source))
+            await pools.send(sock, [(kind, source) for (kind, _), source in zip(units, sources, strict=True)])
 
 
-async def borrow_pools(sock: socket.socket, pools: Pools) -> Pools:
-    fds = await receive_fds(sock, len(pools))
-    try:
-        return {
-            kind: PoolMemory(-1, memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)), pools[kind].unit_bytes)
-            for kind, fd in zip(sorted(pools), fds, strict=True)
-        }
-    finally:
-        for fd in fds:
-            os.close(fd)
+async def borrow_pools(sock: socket.socket, pools: Pools) -> Any:
+    count, handles = await receive_frame(sock, tuple[int, bytes])
+    return await pools.borrow(await receive_fds(sock, count) if count else [], handles)
 
 
 async def pull_pages(
-    sock: socket.socket, borrowed: Pools | None, pools: Pools, transfer: str, units: list[Unit], destinations: list[int]
+    sock: socket.socket, lent: Any, pools: Pools, transfer: str, units: list[Unit], destinations: list[int]
 ) -> None:
     await send_frame(sock, (transfer, units))
     sources = await receive_frame(sock, list[int] | None)
     if sources is None:
         raise ConnectionError("it no longer holds the pages")
-    for (kind, _), source, destination in zip(units, sources, destinations, strict=True):
-        target = pools[kind].unit(destination)
-        if borrowed is None:
-            await receive_into(sock, target)
-            continue
-        # numpy lets go of the GIL while it copies.
-        into, out_of = np.frombuffer(target, np.uint8), np.frombuffer(borrowed[kind].unit(source), np.uint8)
-        for start in range(0, len(into), _SLICE_BYTES):
-            into[start : start + _SLICE_BYTES] = out_of[start : start + _SLICE_BYTES]
-            await asyncio.sleep(0)
+    kinds = [kind for kind, _ in units]
+    if lent is None:
+        await pools.receive(sock, list(zip(kinds, destinations, strict=True)))
+    else:
+        await pools.copy(lent, list(zip(kinds, sources, destinations, strict=True)))

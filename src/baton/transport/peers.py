@@ -25,7 +25,7 @@ _MAX_IDLE_READERS = 4
 class _Contact:
     link: Link
     # Connections for pages that no copy is using, each with the sender's pools if it lent them.
-    idle_readers: list[tuple[socket.socket, Pools | None]] = field(default_factory=list)
+    idle_readers: list[tuple[socket.socket, Any]] = field(default_factory=list)
 
 
 class Peers:
@@ -65,10 +65,8 @@ class Peers:
         """Raises OSError if the pages did not all arrive."""
         if (contact := self._contacts.get(sender.name)) is None:
             raise ConnectionError("the link broke")
-        sock, borrowed = contact.idle_readers.pop() if contact.idle_readers else (await self._dial(sender, True), None)
+        sock, borrowed = contact.idle_readers.pop() if contact.idle_readers else await self._dial(sender, True)
         try:
-            if sock.family == socket.AF_UNIX and borrowed is None:
-                borrowed = await borrow_pools(sock, self._pools)
             await pull_pages(sock, borrowed, self._pools, transfer, units, destinations)
         except BaseException:
             # Nothing says how much of the answer is still on its way.
@@ -96,7 +94,7 @@ class Peers:
     async def _converse(self, peer: Peer, contact: _Contact, sock: socket.socket | None) -> None:
         try:
             with contextlib.suppress(OSError):
-                await contact.link.attach(sock or await self._dial(peer, False))
+                await contact.link.attach(sock or (await self._dial(peer, False))[0])
                 await contact.link.closed.wait()
         finally:
             contact.link.close()
@@ -107,7 +105,8 @@ class Peers:
             del self._contacts[peer.name]
             self._on_lost(peer.name)
 
-    async def _dial(self, peer: Peer, for_pages: bool) -> socket.socket:
+    async def _dial(self, peer: Peer, for_pages: bool) -> tuple[socket.socket, Any]:
+        """With the peer's pools, if it lent them."""
         if self._transport != "tcp":
             try:
                 return await self._connect(socket.AF_UNIX, peer.unix_address, "lend pages" if for_pages else "messages")
@@ -116,7 +115,9 @@ class Peers:
                     raise
         return await self._connect(socket.AF_INET, peer.tcp_address, "stream pages" if for_pages else "messages")
 
-    async def _connect(self, family: socket.AddressFamily, address: Any, purpose: _Purpose) -> socket.socket:
+    async def _connect(
+        self, family: socket.AddressFamily, address: Any, purpose: _Purpose
+    ) -> tuple[socket.socket, Any]:
         if address is None:
             raise ConnectionError("it has no such address")
         sock = _prepared(socket.socket(family))
@@ -124,10 +125,10 @@ class Peers:
             await asyncio.get_running_loop().sock_connect(sock, address)
             await shake_hands(sock, self._secret, dialled=True)
             await send_frame(sock, (self.address.name, purpose))
+            return sock, await borrow_pools(sock, self._pools) if purpose == "lend pages" else None
         except BaseException:
             sock.close()
             raise
-        return sock
 
     async def _accept(self, listener: socket.socket) -> None:
         with _prepared(listener):
@@ -140,7 +141,8 @@ class Peers:
                     self._spawn(self._answer(_prepared(sock)))
 
     async def _answer(self, sock: socket.socket) -> None:
-        with sock, contextlib.suppress(OSError):
+        # A device that fails raises RuntimeError. The reader sees the connection close, and goes elsewhere.
+        with sock, contextlib.suppress(OSError, RuntimeError):
             await shake_hands(sock, self._secret, dialled=False)
             name, purpose = await receive_frame(sock, tuple[str, _Purpose])
             if purpose == "messages":

@@ -9,7 +9,7 @@ from baton.handoff.messages import Peer, Send
 
 
 class RunStep(NamedTuple):
-    """Answer with `step_done` or `step_failed`."""
+    """Answer with `step_done` or `step_failed`. A second may come first: run it next, after `continue_from`."""
 
     plan: StepPlan
 

@@ -2,7 +2,7 @@
 
 from baton.cache.cache import Cache
 from baton.core.request import FinishReason
-from baton.core.step import Constraint, StepPlan, StepResult
+from baton.core.step import Constraint, StepResult
 from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Senders, Submit, ToWorker, WorkerStatus
 from baton.handoff.messages import Peer, PeerMessage, ToSender
 from baton.scheduler.pacing import Pacer
@@ -32,7 +32,6 @@ class Worker:
         self._compiling: dict[str, Submit] = {}
         self._deferred_cancels: set[Sequence] = set()
         self._cancellations = 0
-        self._plan: StepPlan = ()
         self._step_began = 0.0
         self._reported: WorkerStatus | None = None
 
@@ -78,13 +77,14 @@ class Worker:
     def step_done(self, result: StepResult, now: float) -> list[Action]:
         # An unwanted step was cut short, so its time says nothing.
         if self.scheduler.step_is_wanted:
-            self._pacer.observe(self._plan, now - self._step_began)
+            self._pacer.observe(self.scheduler.running_plan, now - self._step_began)
         return self._close_step(result, False, now)
 
     def step_failed(self, error: str, now: float) -> list[Action]:
         """The step may have left any of its state half written, so all its requests go back to the router."""
         self._actions.append(Warn(f"a step failed: {error}"))
-        return self._close_step(StepResult(errors={span.sequence_id: error for span in self._plan}), True, now)
+        errors = {span.sequence_id: error for span in self.scheduler.running_plan}
+        return self._close_step(StepResult(errors=errors), True, now)
 
     def tick(self, step_progress: int, now: float) -> list[Action]:
         """Call several times a second while `needs_ticks`. `step_progress` rises while a step is getting on."""
@@ -219,7 +219,7 @@ class Worker:
         for sequence, missing, hit in schedule.reserved:
             self.imports.begin(sequence, missing, hit, now)
         if schedule.plan:
-            self._plan, self._step_began = schedule.plan, now
+            self._step_began = now
             self._actions.append(RunStep(schedule.plan))
 
     def _settle(self, now: float) -> list[Action]:
@@ -227,6 +227,8 @@ class Worker:
             self._schedule(now)
         elif not self.scheduler.step_is_wanted:
             self._actions.append(InterruptStep())
+        if self.scheduler.step_is_wanted and (plan := self.scheduler.schedule_ahead()):
+            self._actions.append(RunStep(plan))
         actions = self._actions[:]
         self._actions.clear()
         if (status := self.status()) != self._reported or self._outputs:

@@ -1,21 +1,33 @@
 """Records a graph as native programs and replays them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import assert_never
 
+import numpy as np
+
 from baton.backends import graph as ops
+from baton.backends.buffers import allocate_buffers
 from baton.backends.cpu import _native
-from baton.backends.cpu.buffers import allocate_buffers
-from baton.backends.cpu.memory import SharedMemory
-from baton.backends.cpu.weights import WeightLayout, native_matrix
+from baton.backends.cpu.weights import PackedLayout, native_matrix
 from baton.backends.executor import Batch, Pick, Picked
 from baton.backends.graph import Graph, Op, Pool, Rows, WeightId
+from baton.backends.memory import SharedMemory
 from baton.backends.weight import Array
 
 # Logits are made this many rows at a time, so scoring a whole prompt needs no more memory than one step of decode.
 _HEAD_ROWS = 48
 # The attention kernel reads up to four vectors past the last page.
 _POOL_PADDING_BYTES = 256
+_LINE_FLOATS = 16
+
+
+def _aligned_rows(rows: int, width: int) -> Array:
+    # An odd number of cache lines per row keeps the rows of a tile out of each other's cache sets.
+    stride = (-(-width // _LINE_FLOATS) | 1) * _LINE_FLOATS
+    flat = np.zeros(rows * stride + _LINE_FLOATS, np.float32)
+    start = -flat.ctypes.data // flat.itemsize % _LINE_FLOATS
+    return flat[start : start + rows * stride].reshape(rows, stride)[:, :width]
 
 
 class CpuExecutor:
@@ -37,7 +49,7 @@ class CpuExecutor:
         self._page_tokens = page_tokens
         self._vocab_size = min(vocab_size, graph.logits.width)
         self._machine = _native.Machine(instruction_set, threads)
-        self._layout = WeightLayout(graph, self._machine)
+        self._layout = PackedLayout(graph, instruction_set)
         self.pool_memory: dict[Pool, SharedMemory] = {}
         # A row of bytes per page or slot.
         self.pools: dict[Pool, Array] = {}
@@ -46,8 +58,10 @@ class CpuExecutor:
             self.pool_memory[pool] = SharedMemory.create(pool, size_bytes + _POOL_PADDING_BYTES)
             self.pools[pool] = self.pool_memory[pool].bytes[:size_bytes].reshape(-1, unit_bytes)
         self._buffers = {
-            **allocate_buffers(graph.body, graph.buffer_widths, max_rows, [graph.hidden]),
-            **allocate_buffers(graph.head, graph.buffer_widths, _HEAD_ROWS, [graph.selected, graph.logits]),
+            **allocate_buffers(graph.body, graph.buffer_widths, partial(_aligned_rows, max_rows), [graph.hidden]),
+            **allocate_buffers(
+                graph.head, graph.buffer_widths, partial(_aligned_rows, _HEAD_ROWS), [graph.selected, graph.logits]
+            ),
         }
         self._body, self._head = _native.Program(self._machine), _native.Program(self._machine)
         for op in graph.body:
@@ -68,6 +82,9 @@ class CpuExecutor:
     @property
     def progress(self) -> int:
         return self._machine.ops_done
+
+    def check(self) -> None:
+        """A failed step leaves nothing behind on a CPU."""
 
     def copy_page(self, pool: Pool, source: int, destination: int) -> None:
         self.pools[pool][destination] = self.pools[pool][source]

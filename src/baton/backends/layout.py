@@ -1,0 +1,55 @@
+"""Lays a graph's weights out in one block of shared memory, which every worker on the host maps."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from baton.backends.graph import Graph, WeightId, WeightSpec
+from baton.backends.memory import SharedMemory
+from baton.backends.weight import NUMPY_TYPES, Array, Weight
+
+_CACHE_LINE_BYTES = 64
+
+
+class WeightLayout:
+    """Row by row, as they are stored. A backend may pack its matrices in another way."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._specs = graph.weights
+        self._sizes = [
+            4 * math.prod(spec.shape) if spec.use == "plain" else self._matrix_bytes(spec) for spec in self._specs
+        ]
+        # Matrices lie end to end in the order of use, so that prefetching runs on from one into the next.
+        order = sorted(range(len(self._sizes)), key=lambda index: graph.weights[index].use == "plain")
+        padded = (-(-self._sizes[index] // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES for index in order)
+        *offsets, self.total_bytes = itertools.accumulate(padded, initial=0)
+        self._offsets = dict(zip(order, offsets, strict=True))
+
+    def view(self, memory: SharedMemory, weight: WeightId) -> Array:
+        """A matrix as bytes; any other weight as itself."""
+        start, spec = self._offsets[weight], self._specs[weight]
+        data = memory.bytes[start : start + self._sizes[weight]]
+        return data.view(np.float32).reshape(spec.shape) if spec.use == "plain" else data
+
+    def store(self, weights: Sequence[Weight]) -> tuple[SharedMemory, str]:
+        """Returns the memory, and a digest of the values that does not depend on the layout."""
+        memory = SharedMemory.create("weights", self.total_bytes)
+        memory.commit_as_huge_pages()
+        digest = xxhash.xxh3_128()
+        for index, (spec, weight) in enumerate(zip(self._specs, weights, strict=True)):
+            values = weight.read(spec.dtype)
+            digest.update(values.view(np.uint8).data)
+            if spec.use == "plain":
+                self.view(memory, index)[...] = values
+            else:
+                self._write_matrix(spec, values.view(np.uint8), self.view(memory, index))
+        return memory, digest.hexdigest()
+
+    def _matrix_bytes(self, spec: WeightSpec) -> int:
+        return math.prod(spec.shape) * int(np.dtype(NUMPY_TYPES[spec.dtype]).itemsize)
+
+    def _write_matrix(self, spec: WeightSpec, values: Array, memory: Array) -> None:
+        memory[:] = values.ravel()

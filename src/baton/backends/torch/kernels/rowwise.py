@@ -1,0 +1,81 @@
+"""Ops in which each program has one row, or one page, to itself."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def silu(x):
+    # The bound only keeps the exponential finite: the result is zero long before.
+    return x / (1 + tl.exp(tl.minimum(-x, 88.0)))
+
+
+@triton.jit
+def gelu_tanh(x):
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    return x / (1 + tl.exp(tl.minimum(-2 * 0.7978845608 * x * (1 + 0.044715 * x * x), 88.0)))
+
+
+@triton.jit
+def norm(
+    x,
+    x_stride,
+    gate,
+    gate_stride,
+    weight,
+    bias,
+    out,
+    out_stride,
+    epsilon,
+    WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Over rows and groups."""
+    row, mask = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < WIDTH
+    column = tl.program_id(1) * WIDTH + tl.arange(0, BLOCK)
+    value = tl.load(x + row * x_stride + column, mask, 0.0)
+    if gate is not None:
+        value *= silu(tl.load(gate + row * gate_stride + column, mask, 0.0))
+    if CENTERED:
+        value = tl.where(mask, value - tl.sum(value) / WIDTH, 0.0)
+    value = value / tl.sqrt(tl.sum(value * value) / WIDTH + epsilon) * tl.load(weight + column, mask, 0.0)
+    if bias is not None:
+        value += tl.load(bias + column, mask, 0.0)
+    if ACCUMULATE:
+        value += tl.load(out + row * out_stride + column, mask, 0.0)
+        tl.debug_barrier()
+    tl.store(out + row * out_stride + column, value, mask)
+
+
+@triton.jit
+def rope(
+    x,
+    x_stride,
+    angles,
+    angles_stride,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, head, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    cosine = tl.load(angles + row * angles_stride + index, index < HALF, 0.0)
+    sine = tl.load(angles + row * angles_stride + HALF + index, index < HALF, 0.0)
+    places, mask = x + row * x_stride + head * 2 * HALF + index, (head < HEADS) & (index < HALF)
+    first, second = tl.load(places, mask, 0.0), tl.load(places + HALF, mask, 0.0)
+    # In a small tile, several threads read each value that one of them is about to replace.
+    tl.debug_barrier()
+    tl.store(places, first * cosine - second * sine, mask)
+    tl.store(places + HALF, second * cosine + first * sine, mask)
+
+
+@triton.jit
+def copy_units(source, source_ids, target, target_ids, unit_words, BLOCK: tl.constexpr):
+    """Gathers or scatters whole pages or slots. Over blocks of a unit, and units. Without ids, they lie in order."""
+    word, index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    out_of = index if source_ids is None else tl.load(source_ids + index)
+    into = index if target_ids is None else tl.load(target_ids + index)
+    words = tl.load(source + out_of.to(tl.int64) * unit_words + word, word < unit_words)
+    tl.store(target + into.to(tl.int64) * unit_words + word, words, word < unit_words)

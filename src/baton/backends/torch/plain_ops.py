@@ -1,0 +1,138 @@
+"""The ops in PyTorch's own terms, for CPUs. Their bits depend on the batch, so the same-answer promise is off."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.backends import graph as ops
+from baton.backends.graph import Op
+from baton.backends.torch.inputs import Step
+from baton.backends.torch.tensors import Tensors
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_LARGEST_HALF = 65504
+
+
+class PlainOps:
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors, self._rows, self._weights = tensors, tensors.rows, tensors.weights
+        self._methods: dict[type[Op], Callable[[Any, Step], None]] = {
+            ops.Embed: self._embed,
+            ops.Norm: self._norm,
+            ops.Linear: self._linear,
+            ops.RopeAngles: self._rope_angles,
+            ops.Rope: self._rope,
+            ops.Attention: self._attention,
+            ops.Convolution: self._convolution,
+            ops.Scan: self._scan,
+        }
+
+    def run(self, op: Op, step: Step) -> None:
+        self._methods[type(op)](op, step)
+
+    def copy_units(self, source: Tensor, source_ids: Tensor | None, target: Tensor, target_ids: Tensor | None) -> None:
+        """Without ids, the units lie in order."""
+        target[slice(None) if target_ids is None else target_ids] = source if source_ids is None else source[source_ids]
+
+    def _put(self, op: Op, step: Step, value: Tensor, accumulate: bool = False) -> None:
+        out = self._rows(op.out, step.rows)
+        (out.add_ if accumulate else out.copy_)(value.reshape(out.shape))
+
+    def _embed(self, op: ops.Embed, step: Step) -> None:
+        rows = self._weights[op.table].index_select(0, step.positions if op.by_position else step.tokens)
+        self._put(op, step, rows.float() * op.scale, op.accumulate)
+
+    def _rope_angles(self, op: ops.RopeAngles, step: Step) -> None:
+        angles = step.positions[:, None].float() * self._weights[op.frequencies]
+        self._put(op, step, torch.cat([angles.cos(), angles.sin()], 1) * op.scale)
+
+    def _norm(self, op: ops.Norm, step: Step) -> None:
+        x = self._rows(op.x, step.rows)
+        x = (x * functional.silu(self._rows(op.gate, step.rows)) if op.gate else x).unflatten(1, (-1, op.group_width))
+        x = x - x.mean(-1, keepdim=True) if op.centered else x
+        x = (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)).flatten(1) * self._weights[op.weight]
+        self._put(op, step, x if op.bias is None else x + self._weights[op.bias], op.accumulate)
+
+    def _linear(self, op: ops.Linear, step: Step) -> None:
+        y = functional.linear(self._rows(op.x, step.rows), self._weights[op.matrix], self._tensors.optional(op.bias))
+        activate = _ACTIVATIONS[op.activation]
+        y = activate(y[:, 0::2]) * y[:, 1::2] if self._tensors.graph.weights[op.matrix].use == "gated" else activate(y)
+        self._put(op, step, y * op.scale, op.accumulate)
+
+    def _rope(self, op: ops.Rope, step: Step) -> None:
+        cosine, sine = self._rows(op.angles, step.rows)[:, None].chunk(2, -1)
+        first, second = self._rows(op.out, step.rows).unflatten(1, (-1, op.angles.width)).chunk(2, -1)
+        self._put(op, step, torch.cat([first * cosine - second * sine, second * cosine + first * sine], -1))
+
+    def _pages(self, op: ops.Attention) -> Tensor:
+        page_tokens = self._tensors.page_tokens
+        return self._tensors.state(op.pool, op.offset_token_bytes * page_tokens, 4 * page_tokens * op.k.width)
+
+    def _attention(self, op: ops.Attention, step: Step) -> None:
+        page_tokens = self._tensors.page_tokens
+        pages = self._pages(op).unflatten(1, (2, page_tokens, -1, op.head_dim))
+        q, k, v, out = (
+            self._rows(one, step.rows).unflatten(1, (-1, op.head_dim)) for one in (op.q, op.k, op.v, op.out)
+        )
+        for first_row, start, length, *tables, _, _ in _real_spans(step):
+            rows, window = slice(first_row, first_row + length), op.window_tokens or start + length
+            seen = torch.arange(max(0, start + 1 - window), start + length)
+            page, place = step.pages[tables[bool(op.window_tokens)] + seen // page_tokens], seen % page_tokens
+            fresh = torch.stack([k[rows], v[rows]], 1).clamp(-_LARGEST_HALF, _LARGEST_HALF)
+            pages[page[-length:], :, place[-length:]] = fresh.half()
+            keys, values = pages[page, :, place].float().permute(1, 2, 0, 3)
+            age = seen[-length:, None] - seen
+            mixed = functional.scaled_dot_product_attention(
+                q[rows].transpose(0, 1), keys, values, (age >= 0) & (age < window), scale=op.scale, enable_gqa=True
+            )
+            out[rows] = mixed.transpose(0, 1)
+
+    def _tails(self, op: ops.Convolution) -> Tensor:
+        return self._tensors.state("state", op.offset_bytes, 4 * (len(self._weights[op.weight]) - 1) * op.x.width)
+
+    def _convolution(self, op: ops.Convolution, step: Step) -> None:
+        x, out, weight = self._rows(op.x, step.rows), self._rows(op.out, step.rows), self._weights[op.weight]
+        tails, bias = self._tails(op).unflatten(1, (len(weight) - 1, op.x.width)), self._tensors.optional(op.bias)
+        for first_row, _, length, _, _, source, target in _real_spans(step):
+            inputs = torch.cat([_state_in(tails, source), x[first_row : first_row + length]])
+            total = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1)
+            out[first_row : first_row + length] = functional.silu(total if bias is None else total + bias)
+            tails[target] = inputs[length:]
+
+    def _states(self, op: ops.Scan) -> Tensor:
+        return self._tensors.state("state", op.offset_bytes, 4 * op.x.width * op.state_size)
+
+    def _scan(self, op: ops.Scan, step: Step) -> None:
+        heads, (a, d, dt_bias) = op.dt.width, (self._weights[one] for one in (op.a, op.d, op.dt_bias))
+        x, out = (self._rows(one, step.rows).unflatten(1, (heads, -1)) for one in (op.x, op.out))
+        b, c = (
+            self._rows(one, step.rows)
+            .unflatten(1, (-1, 1, op.state_size))
+            .repeat_interleave(heads * op.state_size // one.width, 1)
+            for one in (op.b, op.c)
+        )
+        steps = functional.softplus(self._rows(op.dt, step.rows) + dt_bias).clamp(*op.dt_limits)
+        decays, scaled = (steps * a).exp()[..., None, None], (steps[..., None] * x)[..., None]
+        states = self._states(op).unflatten(1, (heads, -1, op.state_size))
+        for first_row, _, length, _, _, source, target in _real_spans(step):
+            state = _state_in(states, source)
+            for row in range(first_row, first_row + length):
+                state = state * decays[row] + scaled[row] * b[row]
+                out[row] = (state * c[row]).sum(-1) + d[:, None] * x[row]
+            states[target] = state
+
+
+def _real_spans(step: Step) -> list[list[int]]:
+    return [span for span in step.spans.tolist() if span[2]]
+
+
+def _state_in(slots: Tensor, slot: int) -> Tensor:
+    return slots[slot] if slot >= 0 else torch.zeros_like(slots[0])

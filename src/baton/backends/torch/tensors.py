@@ -1,0 +1,107 @@
+"""A graph's weights, activations and state, on one device."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from baton.backends.buffers import allocate_buffers, buffers_of
+from baton.backends.graph import Graph, Linear, Pool, Rows, WeightId
+from baton.backends.layout import WeightLayout
+from baton.backends.memory import SharedMemory
+from baton.backends.weight import Array
+
+# Logits are made this many rows at a time, so scoring a whole prompt needs no more memory than one step of decode.
+HEAD_ROWS = 64
+# Rows this well aligned can be loaded in wide, asynchronous pieces.
+_ALIGNMENT = 16
+
+
+def upload(values: Array, device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host does not wait for what the device is doing."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Tensors:
+    def __init__(
+        self,
+        graph: Graph,
+        memory: SharedMemory,
+        device: torch.device,
+        narrow_types: set[torch.dtype],
+        max_rows: int,
+        page_tokens: int,
+        pool_sizes: Mapping[Pool, int],
+    ) -> None:
+        """Matrices of `narrow_types` stay in 16 bits, and so do the activations that only they read."""
+        self.graph, self.device, self.page_tokens = graph, device, page_tokens
+        layout = WeightLayout(graph)
+        self.weights = [
+            self._load(index, layout.view(memory, index), narrow_types) for index in range(len(graph.weights))
+        ]
+        for op in [*graph.body, *graph.head]:
+            if isinstance(op, Linear) and graph.weights[op.matrix].use == "gated" and op.bias is not None:
+                self.weights[op.bias] = _interleaved(self.weights[op.bias])
+        forms = list(zip(graph.buffer_widths, self._buffer_types(), strict=True))
+        self._buffers = {
+            **allocate_buffers(graph.body, forms, lambda form: self._allocate(max_rows, *form), [graph.hidden]),
+            **allocate_buffers(
+                graph.head, forms, lambda form: self._allocate(HEAD_ROWS, *form), [graph.selected, graph.logits]
+            ),
+        }
+        # On a CPU the pools are shared memory, so that they can be lent as a GPU's can.
+        self.pool_memory: dict[Pool, SharedMemory] = {}
+        # A row of bytes per page or slot.
+        self.pools = {
+            pool: self._pool(pool, pool_sizes[pool], size) for pool, size in graph.unit_bytes(page_tokens).items()
+        }
+
+    def rows(self, rows: Rows, count: int) -> Tensor:
+        return self._buffers[rows.buffer][:count, rows.column : rows.column + rows.width]
+
+    def optional(self, weight: WeightId | None) -> Tensor | None:
+        return None if weight is None else self.weights[weight]
+
+    def state(self, pool: Pool, offset_bytes: int, size_bytes: int) -> Tensor:
+        """One layer's part of each page or slot."""
+        part = self.pools[pool][:, offset_bytes : offset_bytes + size_bytes]
+        return part.view(torch.float32 if pool == "state" else torch.float16)
+
+    def _load(self, index: WeightId, values: Array, narrow_types: set[torch.dtype]) -> Tensor:
+        spec = self.graph.weights[index]
+        stored: torch.dtype = getattr(torch, spec.dtype)
+        # The memory is read-only, which PyTorch cannot express.
+        with warnings.catch_warnings(action="ignore"):
+            tensor = torch.from_numpy(values).view(stored).reshape(spec.shape)
+        tensor = tensor.to(self.device, stored if stored in narrow_types else torch.float32)
+        return _interleaved(tensor) if spec.use == "gated" else tensor
+
+    def _buffer_types(self) -> list[torch.dtype]:
+        graph, types = self.graph, [torch.float32] * len(self.graph.buffer_widths)
+        ops = [*graph.body, *graph.head]
+        uses = Counter(buffer for op in ops for buffer in buffers_of(op))
+        for op in ops:
+            if (
+                isinstance(op, Linear)
+                and uses[op.x.buffer] == 2
+                and op.x.buffer not in (graph.hidden.buffer, graph.selected.buffer)
+            ):
+                types[op.x.buffer] = self.weights[op.matrix].dtype
+        return types
+
+    def _allocate(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(rows, -(-width // _ALIGNMENT) * _ALIGNMENT, dtype=dtype, device=self.device)
+
+    def _pool(self, pool: Pool, count: int, unit_bytes: int) -> Tensor:
+        if self.device.type == "cuda":
+            return torch.empty(count, unit_bytes, dtype=torch.uint8, device=self.device)
+        memory = self.pool_memory[pool] = SharedMemory.create(pool, count * unit_bytes)
+        return torch.from_numpy(memory.bytes[: count * unit_bytes]).view(count, unit_bytes)
+
+
+def _interleaved(stacked: Tensor) -> Tensor:
+    """Gate and up rows in turn."""
+    return torch.stack(stacked.chunk(2), 1).flatten(0, 1)

@@ -1,0 +1,124 @@
+"""The PyTorch backend as a whole: with its own CPU ops, and with the Triton kernels, interpreted or on a GPU."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from baton import LLM, SamplingParams, StartupError
+from baton.backends.torch import executor
+from baton.backends.torch.inputs import buckets
+from baton.models.loader import load_model
+from baton.serve import compute, deployment
+from baton.serve.options import Options
+from support import ON_GPU
+from support.checkpoints import FAMILIES, reference_logprobs, write_checkpoint
+from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
+from support.executors import score
+
+GIB = 1 << 30
+PARAMS = SamplingParams(
+    max_tokens=5, temperature=0.9, top_p=0.9, repetition_penalty=1.2, seed=1, logprobs=2, ignore_eos=True
+)
+start = functools.partial(LLM, backend="torch", kv_cache_tokens=1024, state_slots=8, max_num_seqs=4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_parity_with_pytorchs_ops(tiny, name, dtype):
+    # The reference gets the same rounded matrices, so the bound need not allow for the rounding.
+    model, tokens = transformers.AutoModelForCausalLM.from_pretrained(tiny(name)), random_prompt(130)
+    for parameter in model.parameters():
+        if parameter.dim() == 2:
+            parameter.data = parameter.data.to(getattr(torch, dtype)).float()
+    assert (
+        np.abs(score("torch", load_model(str(tiny(name)), dtype), tokens) - reference_logprobs(model, tokens)).mean()
+        < 0.002
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES if ON_GPU else ["gpt2"])
+def test_parity_with_triton(tiny, name):
+    tokens = random_prompt(300 if ON_GPU else 44)
+    assert (
+        np.abs(score("triton", load_model(str(tiny(name))), tokens) - reference_logprobs(tiny(name), tokens)).mean()
+        < 0.002
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * ON_GPU])
+def test_16_bit_activations_lose_no_more_than_in_transformers(tmp_path, dtype):
+    folder, tokens = write_checkpoint(tmp_path, "qwen2", getattr(torch, dtype), num_hidden_layers=2), random_prompt(44)
+    narrow, exact = transformers.AutoModelForCausalLM.from_pretrained(folder), reference_logprobs(folder, tokens)
+    assert (
+        np.abs(score("triton", load_model(str(folder)), tokens) - exact).mean()
+        < np.abs(reference_logprobs(narrow, tokens) - exact).mean()
+    )
+
+
+@pytest.mark.parametrize(("name", "transport"), [("gemma3", "shm"), ("granite", "tcp")])
+def test_a_handoff_with_pytorchs_ops(tiny, monkeypatch, name, transport):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    prompts = [random_prompt(length) for length in (2, 17, 130)]
+    with start(tiny(name), device="cpu", transport=transport, **HANDOFF) as llm:
+        for prompt, reply in zip(prompts, llm.generate(prompts, PARAMS), strict=True):
+            expected = reference_logprobs(tiny(name), prompt + reply.token_ids)[len(prompt) - 1 :]
+            assert reply.logprobs == pytest.approx(expected, abs=0.01)
+        assert (counter(llm, "handoffs_in"), counter(llm, "prefill_tokens", "decode-0"), is_idle(llm)) == (3, 3, True)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("dtype", "transport"), [("float16", "tcp"), *[("bfloat16", "shm")] * ON_GPU])
+def test_the_same_answer_with_triton(tmp_path, dtype, transport):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 2}
+    folder = write_checkpoint(tmp_path, "granite-rope", getattr(torch, dtype), hidden_size=48, **layers)
+    prompts = [random_prompt(length) for length in ((1, 17, 70, 600) if ON_GPU else (3, 18))]
+    with start(folder, enable_prefix_caching=False) as llm:
+        alone = [answer(llm.generate(prompt, PARAMS)[0]) for prompt in prompts]
+    with start(folder, transport=transport, max_num_batched_tokens=7, **HANDOFF) as llm:
+        assert list(map(answer, llm.generate(prompts, PARAMS))) == alone
+        assert (counter(llm, "handoffs_in") >= 2, counter(llm, "handoffs_failed"), is_idle(llm)) == (True, 0, True)
+
+
+def test_a_bucket_holds_the_largest_batch():
+    assert [buckets(spans)[-1] for spans in (1, 3, 16, 17, 250, 1000)] == [1, 4, 16, 32, 256, 256]
+
+
+def test_each_worker_gets_a_gpu_or_a_share_of_one(tiny, monkeypatch):
+    monkeypatch.setattr(compute, "_find_gpus", lambda required: [10 * GIB, 10 * GIB])
+    prepared = deployment.prepare(str(tiny("llama")), Options(prefill=2, decode=1, max_num_seqs=10**6))
+    pools = [one.config.pool_sizes["full"] * one.config.spec.unit_bytes["full"] / GIB for one in prepared.workers]
+    assert [(one.device, one.kernels) for one in prepared.workers] == [
+        (f"cuda:{index}", "triton") for index in (0, 1, 0)
+    ]
+    assert pools == pytest.approx([0.9 * (10 - 4) / 2, 0.9 * (10 - 2), 0.9 * (10 - 4) / 2], abs=0.01)
+    with pytest.raises(StartupError, match=r"of GPU memory.*lower --kv-cache-tokens"):
+        deployment.prepare(str(tiny("llama")), Options(kv_cache_tokens=10**8))
+
+
+@pytest.mark.skipif(ON_GPU, reason="there is a GPU")
+def test_what_is_missing_is_named(monkeypatch, caplog):
+    def refusal(**options):
+        with pytest.raises(StartupError) as caught:
+            compute.choose_compute(Options(**options))
+        return str(caught.value)
+
+    assert "found no NVIDIA GPU" in refusal(device="cuda")
+    assert "native CPU kernels only" in refusal(backend="torch", quantization="int8")
+    monkeypatch.setattr(compute, "_driver_sees_a_gpu", lambda: True)
+    assert "has no CUDA" in refusal(device="cuda")
+    monkeypatch.setattr(compute, "_is_installed", lambda _: False)
+    assert all('pip install ".[torch]"' in refusal(**asked) for asked in ({"device": "cuda"}, {"backend": "torch"}))
+    assert compute.choose_compute(Options()).native
+    assert "although there is a GPU" in caplog.text
+
+
+def test_running_out_of_device_memory_says_what_to_do(tiny, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(executor, "Tensors", exhausted)
+    with pytest.raises(MemoryError, match="ran out of memory: lower --kv-cache-tokens"):
+        score("torch", load_model(str(tiny("llama"))), [1, 2])
