@@ -216,6 +216,8 @@ def test_concurrent_clients_get_their_lone_answers(server):
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
         (b'{"prompt": "a", "tools": ' + b"[" * 100_000, 400, "nested too deeply"),
         (b"[]", 400, "object"),
+        (b'{"prompt": [' + b"[]," * 2**21 + b"[]]}", 413, "commas and brackets"),
+        ({"prompt": "a", "guided_regex": "[^\\s\\S]", "stream": True}, 400, "cannot be enforced"),
         ({}, 400, "prompt"),
         ({"prompt": []}, 400, "empty"),
         ({"prompt": ""}, 400, "empty"),

@@ -12,7 +12,6 @@ import pytest
 from baton import InvalidRequestError, SamplingParams
 from baton.api.writer import Blocks
 from baton.core.request import Token
-from baton.text.constraints import Compiler, Vocabulary
 from baton.text.conversation import Conversation, Message
 from baton.text.tokenizer import Tokenizer
 from support.chats import CLOCK, TEMPLATES, TOOLS, WEATHER, WEATHER_SCHEMA, prompter_for, write_chat_tokenizer
@@ -25,12 +24,11 @@ class Walker:
         write_chat_tokenizer(folder, style, markers_are_tokens)
         self.tokenizer = Tokenizer(folder)
         self.prompter = prompter_for(self.tokenizer)
-        self.compiler = Compiler(Vocabulary(self.tokenizer.to_json(), self.tokenizer.vocab_size, [0]))
 
     def start(self, params, chat):
-        prompt = self.prompter.chat_prompt(Conversation(messages=[Message("user", "Hi")], **chat))
+        prompt = self.prompter.chat_prompt(Conversation(**{"messages": [Message("user", "Hi")], **chat}))
         (reply,) = self.prompter.replies([prompt], SamplingParams(max_tokens=None, **params))
-        return reply, self.compiler.start(reply.request.sampling.shaping.grammar, 0, []).result()
+        return reply, self.prompter.compiler.start(reply.request.sampling.shaping.grammar, 0, []).result()
 
     def walk(self, seed, opening="", params=None, **chat):
         """After `opening`, any token that the grammar allows."""
@@ -71,7 +69,7 @@ def test_forced_calls_are_valid_in_every_format(walker, style, as_tokens):
 
 @pytest.mark.parametrize("as_tokens", [True, False])
 @pytest.mark.parametrize(
-    ("style", "opener"), [("hermes", "So <tool_call>"), ("mistral", "[TOOL_CALLS]"), ("llama 3", "{")]
+    ("style", "opener"), [("hermes", "So <tool_call>"), ("mistral", "[TOOL_CALLS]"), ("llama 3", '{"name": "clock"')]
 )
 def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(walker, style, opener, as_tokens):
     for seed in range(5):
@@ -79,9 +77,55 @@ def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(walker, style,
         assert walker(style, as_tokens).walk(seed, "Just text", tools=[STRICT])[0].text.startswith("Just text")
 
 
-def test_an_answer_in_a_schema_or_a_call(walker):
-    replies = [walker("mistral").walk(seed, params={"json_schema": WEATHER_SCHEMA}, tools=TOOLS) for seed in range(30)]
+def test_a_strict_tool_leaves_other_json_free(walker):
+    for opening in ('{"name": "Ada"', '{"age": 3'):
+        assert walker("llama 3").walk(0, opening, tools=[STRICT])[0].text.startswith(opening)
+
+
+@pytest.mark.parametrize("style", ["mistral", "llama 3", "none"])
+def test_an_answer_in_a_schema_or_a_call(walker, style):
+    replies = [walker(style).walk(seed, params={"json_schema": WEATHER_SCHEMA}, tools=TOOLS) for seed in range(30)]
     assert {blocks[0].kind for blocks in replies} == {"content", "call"}
+    for blocks in replies:
+        assert check_calls(blocks) or not jsonschema.validate(json.loads(blocks[0].text), WEATHER_SCHEMA)
+
+
+def tool_with(parameters, **fields):
+    return {"tools": [{"function": {"name": "f", "parameters": parameters, **fields}}], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": r"^(?=a)\bb"},
+        {"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)},
+        {"type": "any", "enum": None},
+        {"$ref": "#/nowhere"},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_its_schema(walker, odd):
+    parameters = {"properties": {"a": {"const": 1}, "b": odd}, "required": ["a", "b"]}
+    reply, matcher = walker("none").start({}, tool_with(parameters))
+    assert matcher.masks(walker("none").tokenizer.encode('{"name": "f", "arguments": {"a": 1, "b": '), [])
+    assert ("const" in reply.request.sampling.shaping.grammar) == ("$ref" not in odd)
+    with pytest.raises(InvalidRequestError, match="cannot be enforced"):
+        walker("none").start({}, tool_with(parameters, strict=True))
+
+
+def test_a_tool_that_lists_no_properties_takes_any(walker):
+    (call,) = walker("none").walk(0, '{"name": "f", "arguments": {"x": 1}', **tool_with({"type": "object"}))
+    assert call.text == '{"x": 1}'
+
+
+def test_a_reply_that_the_prompt_has_begun(walker):
+    def begun(text):
+        return {"messages": [Message("user", "Hi"), Message("assistant", text)], "ending": "open"}
+
+    walk, params = walker("hermes").walk, {"json_schema": {"const": 7}}
+    assert [block.text for block in walk(0, "on</think>", params, **begun("<think>So"))] == ["on", "7"]
+    assert [block.text for block in walk(0, "", params, **begun("<think>So</think>"))] == ["7"]
+    with pytest.raises(InvalidRequestError, match="has begun"):
+        walk(0, "", params, **begun('{"a'))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +152,7 @@ def test_regexes(walker, regex):
 
 
 def test_choices(walker):
-    choice = ["a", "ab", 'say "é"\n', "🦜\\", "", "\0\x7f"]
+    choice = ["a", "ab", 'say "é"\n', "🦜\\", "", "\0\x7f", "x<think>y"]
     replies = [walker("none").walk(seed, params={"choice": choice}) for seed in range(150)]
     assert {"".join(block.text for block in blocks) for blocks in replies} == set(choice)
 
@@ -131,6 +175,8 @@ def chain(links, nesting):
         ({"json_schema": {"description": "x" * 2**20}}, "limit is 1048576"),
         ({"json_schema": chain(3000, 0)}, "limit is 1000"),
         ({"json_schema": chain(1, 64)}, "nested too deeply"),
+        ({"json_schema": {"$ref": "#"}}, "cannot be enforced"),
+        ({"regex": r"[^\s\S]"}, "cannot be enforced"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "a\\"}, "ends in a backslash"),
@@ -142,6 +188,11 @@ def chain(links, nesting):
 def test_what_cannot_be_enforced_is_refused(walker, params, named):
     with pytest.raises(InvalidRequestError, match=named):
         walker("none").start(params, {})
+
+
+def test_many_optional_properties(walker):
+    schema = {"type": "object", "properties": {f"p{index}": {"type": "null"} for index in range(900)}}
+    assert json.loads(walker("none").walk(0, '{"p450": null}', {"json_schema": schema})[0].text) == {"p450": None}
 
 
 def test_the_deepest_schema_within_the_limits_overflows_no_stack(walker):

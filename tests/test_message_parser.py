@@ -35,6 +35,8 @@ def parse(style, pieces, tools=("a", "b"), parallel=True):
         ("hermes", '<tool_call>{"name": "a", "arguments": "{\\"x\\": 1}"}</tool_call>', [("a", '{"x": 1}')]),
         ("hermes", '<tool_call>{"name": "b", "arguments": {}\n</tool_call>', [CALL_B]),
         ("hermes", '<tool_call>{"name": "a", "arguments": {"x": "cut', [("a", '{"x": "cut')]),
+        ("hermes", f"<tool_call>{B}}}\n</tool_call>", [CALL_B]),
+        ("hermes", '<tool_call>{"name": "a", "arguments": {"x": [1</tool_call>', [("a", '{"x": [1')]),
         ("hermes", "Write <tool_call> to call.", None),
         ("hermes", '<tool_call>{"name": "\\ud800"}', None),
         ("hermes", '<tool_call>{"na', None),

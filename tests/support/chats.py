@@ -5,6 +5,7 @@ import json
 import tokenizers
 import torch
 
+from baton.text.constraints import Compiler, Vocabulary
 from baton.text.conversation import Conversation, Message
 from baton.text.prompts import Prompter
 from support.checkpoints import build_model, edit_json, write_tokenizer
@@ -78,7 +79,8 @@ def write_reciter(folder, style, pieces):
 
 
 def prompter_for(tokenizer):
-    return Prompter(tokenizer, tokenizer.vocab_size, frozenset([0]), {}, 4096, 4096)
+    compiler = Compiler(Vocabulary(tokenizer.to_json(), tokenizer.vocab_size, [0]))
+    return Prompter(tokenizer, compiler, tokenizer.vocab_size, frozenset([0]), {}, 4096, 4096)
 
 
 def chat_tokens(tokenizer, text="Hi"):

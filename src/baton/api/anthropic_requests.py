@@ -21,6 +21,7 @@ class ContentBlock(ContentPart):
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: str | list[ContentPart] | None = None
+    is_error: bool | None = None
 
 
 class Turn(Struct):
@@ -37,7 +38,8 @@ class Turn(Struct):
         for block in self.content:
             if block.type == "tool_result":
                 has_results = True
-                yield Message("tool", block.content or "", tool_call_id=block.tool_use_id)
+                result = ("Error: " if block.is_error else "") + join_text(block.content, "messages")
+                yield Message("tool", result, tool_call_id=block.tool_use_id)
             elif block.type == "tool_use":
                 if not block.name:
                     raise InvalidRequestError("a tool_use block needs a name", "messages")

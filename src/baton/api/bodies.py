@@ -1,6 +1,7 @@
 """What the bodies of all APIs share. A null is the same as an absent field, and unknown fields are ignored."""
 
 import asyncio
+import gc
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -14,6 +15,8 @@ from baton.core.params import SamplingParams
 from baton.text.conversation import Conversation, unsupported
 
 MAX_BODY_BYTES = 32 << 20
+# Decoding holds the GIL for a time that goes by the number of values, and each needs one of these characters.
+MAX_BODY_PUNCTUATION = 1 << 21
 _BODY_DEADLINE_S = 60
 
 
@@ -67,15 +70,19 @@ async def read_body(request: Request, expected: type[AnyBody]) -> AnyBody:
     too_large = HTTPException(413, f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    data = bytearray()
+    data, punctuation = bytearray(), 0
     try:
         async with asyncio.timeout(_BODY_DEADLINE_S):
             async for chunk in request.stream():
                 data += chunk
                 if len(data) > MAX_BODY_BYTES:
                     raise too_large
+                if (punctuation := punctuation + sum(map(chunk.count, (b",", b"[", b"{")))) > MAX_BODY_PUNCTUATION:
+                    raise HTTPException(413, f"the request body has over {MAX_BODY_PUNCTUATION} commas and brackets")
     except TimeoutError:
         raise HTTPException(408, f"the request body did not arrive within {_BODY_DEADLINE_S} s") from None
+    # Each few hundred new lists would start a collection that can free none of them.
+    gc.disable()
     try:
         return _decode(data.removeprefix(b"\xef\xbb\xbf"), expected)
     except msgspec.ValidationError as error:
@@ -85,6 +92,8 @@ async def read_body(request: Request, expected: type[AnyBody]) -> AnyBody:
         raise InvalidRequestError(f"the request body is not valid JSON: {error}") from error
     except RecursionError as error:
         raise InvalidRequestError("the request body is nested too deeply") from error
+    finally:
+        gc.enable()
 
 
 def _decode(data: bytearray, expected: type[AnyBody]) -> AnyBody:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol
 
-from baton.core.errors import GenerationError
+from baton.core.errors import GRAMMAR_FAILED, GenerationError, InvalidRequestError
 from baton.core.request import Request, Update
 from baton.text.reply import Delta, Reply
 
@@ -39,7 +39,7 @@ class Generation:
             self._engine.cancel(request_id)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """Yields each choice's index with more of its reply. Raises GenerationError if one fails."""
+        """Yields each choice's index with more of its reply. Raises if one fails."""
         for index, reply in enumerate(self.replies):
             if not reply.needs_engine:
                 yield index, reply.take([], ended=True)
@@ -52,6 +52,8 @@ class Generation:
             if update.finish:
                 del self._unfinished[update.request]
                 if update.finish in ("error", "cancelled") and not reply.met_stop_string:
+                    if update.error.startswith(GRAMMAR_FAILED):
+                        raise InvalidRequestError(update.error, "response_format")
                     raise GenerationError(update.error or "the request was cancelled")
             elif reply.met_stop_string:
                 self._engine.cancel(update.request)

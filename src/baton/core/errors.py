@@ -28,3 +28,7 @@ class UnavailableError(BatonError):
 
 class GenerationError(BatonError):
     """The request was accepted and then failed."""
+
+
+# Workers report errors as text. One that begins like this is the request's own fault.
+GRAMMAR_FAILED = "the grammar cannot be followed: "

@@ -18,7 +18,7 @@ from baton.serve.compute import Compute, choose_compute
 from baton.serve.options import Options
 from baton.serve.setup import WorkerSetup
 from baton.serve.sizing import GPU_MEMORY, context_tokens, describe_bytes, share_cores, size_pools
-from baton.text.constraints import Vocabulary
+from baton.text.constraints import Compiler, Vocabulary
 from baton.text.prompts import Prompter
 from baton.text.tokenizer import Tokenizer
 from baton.worker.config import WorkerConfig
@@ -100,6 +100,7 @@ def prepare(model_name: str, options: Options) -> Deployment:
     decoding = [index for index, role in enumerate(roles) if role != "prefill"]
     prompter = Prompter(
         tokenizer,
+        Compiler(vocabulary),
         graph.logits.width,
         eos_token_ids,
         model.sampling_defaults,

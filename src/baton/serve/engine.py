@@ -14,6 +14,8 @@ from baton.serve.deployment import prepare
 from baton.serve.options import Options
 from baton.serve.supervisor import Process, Supervisor
 
+_SETUP_SENT_S = 0.05
+
 
 class LocalEngine:
     """Loads the model when it is made, and serves inside `async with`.
@@ -46,6 +48,9 @@ class LocalEngine:
             self._supervisors[setup.id] = Supervisor(setup, self.deployment.weights.fd, process, *callbacks)
         self._tasks = [asyncio.create_task(supervisor.run()) for supervisor in self._supervisors.values()]
         try:
+            # Once the workers have their setups, so that it overlaps with their start.
+            await asyncio.sleep(_SETUP_SENT_S)
+            self.deployment.prompter.compiler.index_vocabulary()
             await asyncio.gather(*(supervisor.first_boot for supervisor in self._supervisors.values()))
         except BaseException:
             await self.__aexit__()

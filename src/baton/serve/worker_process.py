@@ -64,6 +64,7 @@ class WorkerProcess:
         )
         self._router = Link(ToWorker, partial(self._handle, self._worker.from_router))
         self._compiler = Compiler(setup.vocabulary)
+        self._compiler.index_vocabulary()
         self._compiling: dict[str, Future[Matcher]] = {}
         self._copies: dict[str, asyncio.Task[None]] = {}
         self._plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()

@@ -1,5 +1,7 @@
 """A model made of hashes. It keeps its state in real page and slot ids, so a stale or misplaced one changes tokens."""
 
+from dataclasses import dataclass
+
 from baton.core.request import Request, Sampling, Token
 from baton.core.state import Kind, StateSpec
 from baton.core.step import Span, StepPlan, StepResult
@@ -9,6 +11,7 @@ VOCAB_SIZE = 24
 Memory = dict[tuple[Kind, int], list[int]]
 
 
+@dataclass
 class AnyText:
     """Stands in for a compiled grammar."""
 

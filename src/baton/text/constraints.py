@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from msgspec import Struct
 
-from baton.core.errors import GenerationError
+from baton.core.errors import GRAMMAR_FAILED, GenerationError
 
 T = TypeVar("T")
 # llguidance recurses along a schema's references, and an overflow would end the process. Unused stack takes no memory.
 _STACK_BYTES = 256 << 20
 _REMEMBERED_GRAMMARS = 16
-# Verbose errors quote the output so far.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Verbose errors quote the output so far. Each optional property or tool adds a few items to a row.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
 _stack_lock = threading.Lock()
 _compilers = ThreadPoolExecutor(2, "grammars")
 
 
-class Vocabulary(Struct, frozen=True):
+class Vocabulary(msgspec.Struct, frozen=True):
     tokenizer_json: str
     # Ids from here on only pad the output head.
     size: int
@@ -44,11 +44,6 @@ def deep_stacks() -> Iterator[None]:
 def _in_background(work: Callable[[], T]) -> Future[T]:
     with deep_stacks():
         return _compilers.submit(work)
-
-
-def grammar_problem(grammar: str) -> str:
-    """Empty if it compiles. This waits, but without the GIL."""
-    return _summary(_in_background(lambda: LLMatcher.validate_grammar(grammar, limits=_LIMITS)).result())
 
 
 def _summary(error: str) -> str:
@@ -82,35 +77,46 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GenerationError(f"the grammar cannot be followed: {_summary(self._matcher.get_error())}")
+            raise GenerationError(GRAMMAR_FAILED + _summary(self._matcher.get_error()))
 
 
 class Compiler:
-    """Indexing the vocabulary holds the GIL, so it is done at once, before there are streams to stall."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer: LLTokenizer | None = None
-        self._problem = ""
+        self._vocabulary = vocabulary
         self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
         self._copying = threading.Lock()
-        try:
-            self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_token_ids or None)
-        except ValueError as error:
-            self._problem = _summary(str(error))
+        self._tokenizer: LLTokenizer | str | None = None
+
+    def index_vocabulary(self) -> LLTokenizer | str:
+        """Text says why it cannot be done. This holds the GIL, so call it before there are streams to stall."""
+        if self._tokenizer is None:
+            tokenizer_json, size, eos_token_ids = msgspec.structs.astuple(self._vocabulary)
+            try:
+                self._tokenizer = LLTokenizer(tokenizer_json, size, eos_token_ids or None)
+            except ValueError as error:
+                self._tokenizer = _summary(str(error))
+        return self._tokenizer
 
     def start(self, grammar: str, prompt_length: int, tokens: list[int]) -> Future[Matcher]:
         """Its result has taken in the output in `tokens`."""
+        return _in_background(lambda: self._matcher(grammar, prompt_length, tokens))
 
-        def work() -> Matcher:
-            compiled = self._compiled(grammar)
-            with self._copying:
-                matcher = Matcher(compiled.deep_copy(), prompt_length)
-            matcher.catch_up(tokens)
-            return matcher
+    def problem(self, grammar: str) -> str:
+        """Empty if a reply can begin. Some grammars compile and allow no token. This waits, but without the GIL."""
+        try:
+            _in_background(lambda: self._matcher(grammar, 0, []).masks([], [])).result()
+        except GenerationError as error:
+            return str(error).removeprefix(GRAMMAR_FAILED)
+        return ""
 
-        return _in_background(work)
+    def _matcher(self, grammar: str, prompt_length: int, tokens: list[int]) -> Matcher:
+        compiled = self._compiled(grammar)
+        with self._copying:
+            matcher = Matcher(compiled.deep_copy(), prompt_length)
+        matcher.catch_up(tokens)
+        return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if self._tokenizer is None:
-            raise GenerationError(f"grammars cannot be used with this model's tokenizer: {self._problem}")
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if isinstance(tokenizer := self.index_vocabulary(), str):
+            raise GenerationError(f"grammars cannot be used with this model's tokenizer: {tokenizer}")
+        return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)

@@ -67,6 +67,8 @@ class Layout:
     calls: CallFormat = PLAIN_JSON
     tool_names: frozenset[str] = frozenset()
     parallel_calls: bool = True
+    # The prompt holds the first words of the content.
+    continues_content: bool = False
 
     @property
     def markers(self) -> set[str]:
@@ -80,9 +82,19 @@ def call_format(template: str) -> CallFormat:
     return next((found for sign, found in _CALL_FORMATS.items() if sign in template), PLAIN_JSON)
 
 
-def reasoning_after(template: str, prompt: str) -> tuple[ReasoningMarkers | None, bool]:
-    """The markers, if the reply to this prompt may reason, and whether it begins inside them."""
-    markers, ending = next((one for one in _REASONING_MARKERS if one.closer in template), None), prompt.rstrip()
-    if markers is None or ending.endswith(markers.closer):
+def ends_reasoning(text: str) -> bool:
+    return text.rstrip().endswith(tuple(markers.closer for markers in _REASONING_MARKERS))
+
+
+def reasoning_after(template: str, prompt: str, begun: str = "") -> tuple[ReasoningMarkers | None, bool]:
+    """The markers, if the reply to this prompt may reason, and whether it begins inside them.
+
+    `begun` is the start of the reply, if the prompt ends with it.
+    """
+    markers = next((one for one in _REASONING_MARKERS if one.closer in template), None)
+    if markers is None or ends_reasoning(prompt):
         return None, False
-    return markers, ending.endswith(markers.opener)
+    if not begun.strip():
+        return markers, prompt.rstrip().endswith(markers.opener)
+    inside = begun.rfind(markers.opener) > begun.rfind(markers.closer)
+    return markers if inside else None, inside

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llguidance import regex_to_lark
+from msgspec.structs import replace
 
 from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
-from baton.text.constraints import grammar_problem
+from baton.text.constraints import Compiler
 from baton.text.conversation import Tool
 from baton.text.dialect import Layout
-from baton.text.schemas import schema_rule
+from baton.text.schemas import schema_rule, structure_only
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 class Calling(NamedTuple):
@@ -23,28 +23,50 @@ class Calling(NamedTuple):
 
 
 def write_grammar(
-    params: SamplingParams, layout: Layout, calling: Calling, added_token: Callable[[str], int | None]
+    params: SamplingParams,
+    layout: Layout,
+    calling: Calling,
+    added_token: Callable[[str], int | None],
+    compiler: Compiler,
 ) -> str:
     """Empty if the reply is free. Raises if the grammar does not compile."""
-    writer = _Writer(layout, added_token)
-    answer = None if calling.required else writer.answer(params)
-    if calling.required:
-        body = writer.calls(calling.tools)
-    elif answer and calling.tools:
-        body = f"{answer} | {writer.calls(calling.tools)}"
-    elif answer:
-        body = answer
-    elif any(tool.strict for tool in calling.tools):
-        body = writer.text_or_calls(calling.tools)
-    else:
+    has_answer = not calling.required and (params.json_schema, params.regex, params.choice) != (None, None, None)
+    if not (has_answer or calling.required or any(tool.strict for tool in calling.tools)):
         return ""
-    grammar, param = writer.finish(body), "response_format" if answer else "tools"
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        size = f"{len(grammar)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
-        raise InvalidRequestError(f"the schemas or patterns in {param} come to {size}", param)
-    if problem := grammar_problem(grammar):
+    param = "response_format" if has_answer else "tools"
+    if has_answer and params.json_schema is not None and layout.continues_content:
+        raise InvalidRequestError("a JSON schema cannot be enforced on a reply that the prompt has begun", param)
+
+    def compile_with(tools: Sequence[Tool]) -> tuple[str, str]:
+        grammar = _Writer(layout, added_token).write(params, Calling(tools, calling.required))
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            size = f"{len(grammar)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
+            raise InvalidRequestError(f"the schemas or patterns in {param} come to {size}", param)
+        return grammar, compiler.problem(grammar)
+
+    grammar, problem = compile_with(calling.tools)
+    if problem and (tools := [_enforceable(tool, compiler) for tool in calling.tools]) != list(calling.tools):
+        grammar, problem = compile_with(tools)
+    if problem:
         raise InvalidRequestError(f"{param} cannot be enforced: {problem}", param)
     return grammar
+
+
+def _enforceable(tool: Tool, compiler: Compiler) -> Tool:
+    """A tool that is not strict was promised no enforcement, so it keeps as much of its schema as compiles."""
+    if tool.strict or not tool.parameters:
+        return tool
+    for parameters in (tool.parameters, structure_only(tool.parameters)):
+        if not compiler.problem(f"start: {_arguments(loosened := replace(tool, parameters=parameters))}"):
+            return loosened
+    return replace(tool, parameters={"type": "object"})
+
+
+def _arguments(tool: Tool) -> str:
+    schema = tool.parameters or {"properties": {}}
+    if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "required", "title"}:
+        schema = {"additionalProperties": False}
+    return schema_rule({**schema, "type": "object"}, "tools", best_effort=not tool.strict)
 
 
 class _Writer:
@@ -54,16 +76,25 @@ class _Writer:
         self._layout, self._format = layout, layout.calls
         self._added_token = added_token
         self._rules = [r"TEXT: /(.|\n)*/"]
+        self._beside_json = False
 
-    def finish(self, body: str) -> str:
+    def write(self, params: SamplingParams, calling: Calling) -> str:
+        if calling.required:
+            body = self._calls(calling.tools)
+        elif answer := self._answer(params):
+            self._beside_json = params.json_schema is not None and not self._format.opener
+            body = f"{answer} | {self._calls(calling.tools)}" if calling.tools else answer
+        else:
+            body = self._text_or_calls(calling.tools)
         body = self._rule(body)
         if markers := self._layout.reasoning:
             thought = rf"{self._text_through(markers.closer)} /\n{{1,2}}/?"
             opened = thought if self._layout.starts_in_reasoning else f"({self._marker(markers.opener)} {thought})?"
             body = f"{opened} {body}"
-        return "\n".join([f"start: {body}", *self._rules])
+        # Forced text would be tokenised, which fails wherever it spells an added token.
+        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {body}", *self._rules])
 
-    def answer(self, params: SamplingParams) -> str | None:
+    def _answer(self, params: SamplingParams) -> str | None:
         if params.json_schema is not None:
             return self._rule(schema_rule(params.json_schema, "response_format"))
         if params.regex is not None:
@@ -76,14 +107,17 @@ class _Writer:
             return "CHOICE"
         return None
 
-    def calls(self, tools: Sequence[Tool]) -> str:
+    def _calls(self, tools: Sequence[Tool]) -> str:
         opener, rest = self._marker(self._format.opener), self._after_opener(tools)
         gap = r'"\n"' if self._format.closer else ""
         return f"{opener} {rest} ({gap} {opener} {rest})*" if self._repeats else f"{opener} {rest}"
 
-    def text_or_calls(self, tools: Sequence[Tool]) -> str:
+    def _text_or_calls(self, tools: Sequence[Tool]) -> str:
         if not self._format.opener:
-            return rf"{self._after_opener(tools)} | /\s*[^{{\s](.|\n)*/"
+            names = " | ".join(_literal(_literal(tool.name)) for tool in tools)
+            key = rf'/"(arguments|parameters)"|"type"\s*:\s*"function"/ | /"name"\s*:\s*/ ({names})'
+            self._rules.append(rf"NO_CALL: TEXT & ~(/\s*\{{\s*/ ({key}) TEXT)")
+            return f"{self._after_opener(tools)} | NO_CALL"
         call = f"{self._text_through(self._format.opener)} {self._after_opener(tools)}"
         return f"({call})* TEXT" if self._repeats else f"{call} | TEXT"
 
@@ -101,14 +135,13 @@ class _Writer:
         return call
 
     def _call(self, tool: Tool) -> str:
-        schema = tool.parameters or {}
-        if schema.get("properties") in (None, {}) and schema.keys() <= {"type", "properties", "required", "title"}:
-            schema = _NO_ARGUMENTS
-        arguments = self._rule(schema_rule({**schema, "type": "object"}, "tools", best_effort=not tool.strict))
+        arguments = self._rule(_arguments(tool))
         if self._format.name_end:
             return f"{_literal(tool.name)} {self._marker(self._format.name_end)} {arguments}"
-        head = f'{{"name": {_literal(tool.name)}, "{self._format.arguments_key}": '
-        return f'{_literal(head)} {arguments} "}}"'
+        head = "{", '"name"', ": ", _literal(tool.name), ", ", f'"{self._format.arguments_key}"', ": "
+        # The lexer takes the longest match and never goes back, so rivals must be cut into words at the same places.
+        words = head if self._beside_json else ["".join(head)]
+        return f'{" ".join(map(_literal, words))} {arguments} "}}"'
 
     def _marker(self, marker: str) -> str:
         if not marker:

@@ -71,7 +71,8 @@ class MessageParser:
         if self._format.listed:
             yield from self._skip_after_spaces("[")
         while (yield from self._named_call() if self._format.name_end else self._object_call()):
-            for separator in ",;":
+            # Models write a brace too many often enough.
+            for separator in "},;":
                 yield from self._skip_after_spaces(separator)
             yield from self._skip_spaces()
             if (yield from self._peek()) != "{":
@@ -161,11 +162,9 @@ class MessageParser:
         while not done and (yield from self._peek()):
             start = self._at
             for character in self._text[start:]:
-                if (
-                    not (depth or in_string)
-                    and character not in '{["'
-                    and not character.isalnum()
-                    and character not in "+-."
+                # A marker ends a value whose brackets were never closed.
+                if not in_string and (
+                    character == "<" if depth else not (character.isalnum() or character in '{["+-.')
                 ):
                     done = True
                     break

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
 from baton.core.request import Request
-from baton.text.conversation import Conversation
-from baton.text.dialect import PLAIN_JSON, Layout, call_format, reasoning_after
+from baton.text.constraints import Compiler
+from baton.text.conversation import Conversation, join_text
+from baton.text.dialect import PLAIN_JSON, Layout, call_format, ends_reasoning, reasoning_after
 from baton.text.grammars import Calling, write_grammar
 from baton.text.reply import Reply
 from baton.text.shaping import settle_sampling
@@ -36,6 +37,7 @@ class Prompt(NamedTuple):
 @dataclass(frozen=True)
 class Prompter:
     tokenizer: Tokenizer
+    compiler: Compiler
     # How many ids the model can embed.
     model_vocab_size: int
     eos_token_ids: frozenset[int]
@@ -82,7 +84,8 @@ class Prompter:
         for prompt in prompts:
             max_length = self._max_length(len(prompt.tokens), params)
             if not previous or (previous.layout, previous.calling) != (prompt.layout, prompt.calling):
-                grammar = write_grammar(params, prompt.layout or Layout(), prompt.calling, self.tokenizer.added_token)
+                layout = prompt.layout or Layout()
+                grammar = write_grammar(params, layout, prompt.calling, self.tokenizer.added_token, self.compiler)
             previous, first = prompt, self._request(prompt.tokens, params, max_length, grammar, choices)
             for choice in range(choices):
                 request = replace(first, sampling=replace(first.sampling, choice=choice))
@@ -106,7 +109,10 @@ class Prompter:
             continue_final_message=conversation.ending == "open",
         )
         names = frozenset(tool.name for tool in callable_tools)
-        layout = Layout(*reasoning_after(template, text), calls, names, conversation.parallel_calls)
+        begun = join_text(conversation.messages[-1].content, "messages") if conversation.ending == "open" else ""
+        reasoning, reasons = reasoning_after(template, text, begun)
+        continues = bool(begun.strip()) and not reasons and not ends_reasoning(begun)
+        layout = Layout(reasoning, reasons, calls, names, conversation.parallel_calls, continues)
         return text, layout, Calling(callable_tools, conversation.tool_choice == "required")
 
     def _max_length(self, length: int, params: SamplingParams) -> int:

@@ -11,6 +11,11 @@ MAX_REFERENCES = 1000
 _MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
 _SCHEMAS = "items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf"
 _COMBINING = {"anyOf", "oneOf", "$ref"}
+_TYPES = "array", "boolean", "integer", "null", "number", "object", "string"
+_VALUE_KEYWORDS = (
+    *("pattern", "patternProperties", "format", "minLength", "maxLength", "minItems", "maxItems"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+)
 
 
 def schema_rule(schema: Mapping[str, Any], param: str, *, best_effort: bool = False) -> str:
@@ -23,7 +28,7 @@ def schema_rule(schema: Mapping[str, Any], param: str, *, best_effort: bool = Fa
         raise InvalidRequestError(f"a schema refers to {len(references)} others; the limit is {MAX_REFERENCES}", param)
     nodes = list(_subschemas(root))
     # llguidance would quietly leave out an optional property that nothing satisfies.
-    if any(node.get("enum") == [] for node in nodes):
+    if not best_effort and any(node.get("enum") == [] for node in nodes):
         raise InvalidRequestError(f"the schema in {param} has an empty enum, which nothing satisfies", param)
     if not any(
         "allOf" in node or (node.keys() & _COMBINING and node.keys() & {"properties", "required"}) for node in nodes
@@ -34,6 +39,17 @@ def schema_rule(schema: Mapping[str, Any], param: str, *, best_effort: bool = Fa
     spacing = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
     root["x-guidance"] = {**spacing, "lenient": best_effort, "coerce_one_of": best_effort}
     return f"%json {json.dumps(root)}"
+
+
+def structure_only(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keywords that restrict a single value, and without those that are malformed."""
+    root: dict[str, Any] = json.loads(json.dumps(dict(schema)))
+    for node in list(_subschemas(root)):
+        types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+        malformed = [name for name in ("enum", "required") if not isinstance(node.get(name), list)]
+        for name in (*_VALUE_KEYWORDS, *malformed, *([] if all(one in _TYPES for one in types) else ["type"])):
+            node.pop(name, None)
+    return root
 
 
 def _lists_all_properties(node: dict[str, Any]) -> bool:

@@ -1,8 +1,9 @@
 """The model's tokenizer and chat template, as transformers reads them."""
 
 import inspect
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import jinja2
 from baton.core.errors import InvalidRequestError, StartupError
 from baton.core.params import check_nesting
 from baton.text.files import load_pretrained_tokenizer, read_chat_template
+from baton.text.history import History, rewritings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write printable bytes as themselves, and the rest, in order, as the characters from 256 on.
@@ -63,22 +65,22 @@ class Tokenizer:
             problem = "this model has no chat template: start Baton with --chat-template FILE, or send a completion"
             raise InvalidRequestError(problem, "messages") from error
 
-    def render(
-        self, template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], **settings: Any
-    ) -> str:
+    def render(self, template: str, messages: History, variables: Mapping[str, Any], **settings: Any) -> str:
         """In Jinja's sandbox."""
         check_nesting("chat_template_kwargs", variables)
         if reserved := self._reserved_variables & variables.keys():
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         if "developer" not in template:
             messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in messages]
-        try:
-            render = self._pretrained.apply_chat_template
-            return str(render(list(messages), chat_template=template, tokenize=False, **settings, **variables))
-        # A template is a program, and may fail in any way.
-        except Exception as error:
-            problem = f"the chat template cannot render these messages: {str(error)[:1000]}"
-            raise InvalidRequestError(problem, "messages") from error
+        render, errors = self._pretrained.apply_chat_template, []
+        for history in itertools.chain([messages], rewritings(messages)):
+            try:
+                return str(render(history, chat_template=template, tokenize=False, **settings, **variables))
+            # A template is a program, and may fail in any way.
+            except Exception as error:
+                errors.append(error)
+        problem = f"the chat template cannot render these messages: {str(errors[0])[:1000]}"
+        raise InvalidRequestError(problem, "messages") from errors[0]
 
     def added_token(self, text: str) -> int | None:
         return self._added_ids.get(text)
