@@ -1,4 +1,6 @@
 import functools
+import os
+import secrets
 import shutil
 
 import pytest
@@ -6,6 +8,8 @@ from hypothesis import settings
 
 from support.checkpoints import write_checkpoint
 
+# So that no test makes a key file in the user's home.
+os.environ["BATON_SECRET"] = secrets.token_hex()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

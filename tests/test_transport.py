@@ -11,10 +11,11 @@ from baton.handoff.messages import Peer, Renew
 from baton.transport import handshake
 from baton.transport.host_pools import HostPools, PoolMemory
 from baton.transport.peers import Peers
+from support.engines import NIXL
 
 UNIT_BYTES = 3 << 20
 UNITS = [("full", 0), ("state", 0), ("full", 1)]
-pytestmark = pytest.mark.parametrize("transport", ["shm", "tcp"])
+pytestmark = pytest.mark.parametrize("transport", ["shm", "tcp", NIXL])
 
 
 class End:

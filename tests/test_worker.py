@@ -48,14 +48,14 @@ def used(worker):
 
 
 def exporting():
-    worker = Worker("p", CONFIG)
+    worker = Worker(Peer("p"), CONFIG)
     finish_step(worker, worker.from_peer(OTHER, PREFILL, 0))
     return worker
 
 
 def quarantining():
     """Its request was cancelled under a copy of five pages that does not stop."""
-    worker = Worker("d", CONFIG)
+    worker = Worker(Peer("d"), CONFIG)
     (prefill,) = sent(submit(worker, "dead", TOKENS, [OTHER]))
     assert only(StartCopy, worker.from_peer(OTHER, Progress(prefill.transfer, 20, 0, 10), 0))
     assert only(StopCopy, worker.from_router(Cancel("dead"), 0))
@@ -64,7 +64,7 @@ def quarantining():
 
 
 def test_a_release_may_overtake_its_request():
-    worker = Worker("p", CONFIG)
+    worker = Worker(Peer("p"), CONFIG)
     worker.from_peer(OTHER, Release("t"), 0)
     assert sent(worker.from_peer(OTHER, PREFILL, 0)) == [Refuse("t", "it was released")]
     assert not worker.needs_ticks
@@ -88,7 +88,7 @@ def test_a_commit_after_the_lease_is_refused_even_before_the_clock_ticks():
 
 
 def test_only_finished_pages_of_an_export_can_be_read():
-    worker = Worker("p", replace(CONFIG, step_tokens=6))
+    worker = Worker(Peer("p"), replace(CONFIG, step_tokens=6))
     finish_step(worker, worker.from_peer(OTHER, PREFILL, 0))
     assert worker.exports.locate("t", [("full", 0)]) == [0]
     for unit in [("full", 1), ("full", -1), ("full", 99), ("state", 0)]:
@@ -97,7 +97,7 @@ def test_only_finished_pages_of_an_export_can_be_read():
 
 @pytest.mark.parametrize("field", FINGERPRINT)
 def test_workers_that_differ_refuse_to_pair_and_name_the_field(field):
-    theirs, worker = FINGERPRINT | {field: "other"}, Worker("p", CONFIG)
+    theirs, worker = FINGERPRINT | {field: "other"}, Worker(Peer("p"), CONFIG)
     refusal = sent(worker.from_peer(OTHER, Prefill("t", TOKENS, theirs), 0))[-1]
     assert f"differ in {field}" in refusal.reason
     router = Router(10)
@@ -106,7 +106,7 @@ def test_workers_that_differ_refuse_to_pair_and_name_the_field(field):
 
 
 def test_renewal_never_extends_the_wait_for_a_start_and_that_wait_is_no_hang():
-    worker = Worker("d", CONFIG)
+    worker = Worker(Peer("d"), CONFIG)
     (prefill,) = sent(submit(worker, "a", TOKENS, [OTHER]))
     submit(worker, "behind", TOKENS[::-1])
     for second in range(1, 60):
@@ -131,7 +131,7 @@ def test_the_watchdog_cancels_only_the_blocker():
     assert [bool(worker.tick(0, now)) for now in (0, 9, 11, 29)] == [False, False, True, False]
     assert worker.status().stuck
     actions = worker.tick(0, 30)
-    assert "request large is cancelled: it blocked the worker" in only(Warn, actions)[0].text
+    assert ("it blocked the worker" in only(Warn, actions)[0].text, only(Warn, actions)[0].about) == (True, "large")
     assert [(o.attempt, o.finish) for o in outputs(actions)] == [("large", "error"), ("small", None)]
     assert [(o.attempt, o.finish) for o in outputs(finish_step(worker, actions, 30))] == [("small", "length")]
     assert not worker.status().stuck
@@ -146,7 +146,7 @@ def test_cancelling_again_and_again_is_not_progress():
 
 
 def test_a_slow_step_is_waited_for_but_a_stuck_one_is_not():
-    worker = Worker("d", CONFIG)
+    worker = Worker(Peer("d"), CONFIG)
     submit(worker, "a", TOKENS)
     assert not any(worker.tick(now, now) for now in range(1, 1000))
     assert only(Exit, [action for now in range(1000, 1031) for action in worker.tick(999, now)])

@@ -8,14 +8,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
 import openai
+import pytest
 
 BATON = [sys.executable, "-m", "baton"]
 HANDOFF = {"prefill": 1, "decode": 1, "max_local_prefill": 0}
 HANDOFF_FLAGS = ["--prefill", "1", "--decode", "1", "--max-local-prefill", "0"]
+NIXL = pytest.param("nixl", marks=pytest.mark.skipif(not find_spec("nixl"), reason="NIXL is not installed"))
 
 
 def random_prompt(length, seed=0):
@@ -51,27 +54,22 @@ def answer(completion):
     return completion.text, completion.token_ids, completion.logprobs, completion.top_logprobs, completion.finish_reason
 
 
-class Server:
-    def __init__(self, model, *flags, env=None):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class Command:
+    def __init__(self, *words, env=None, prefix=()):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*BATON, "serve", str(model), "--port", "0", "--served-model-name", "m", *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)
-        try:
-            wait_until(lambda: "serving" in self.log or self.process.poll() is not None, 120)
-            assert self.process.poll() is None, self.log
-        except BaseException:
-            self.process.kill()
-            raise
-        self.port = int(re.search(r"http://127.0.0.1:(\d+)", self.log)[1])
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="unused", max_retries=0)
+        self.process = subprocess.Popen(
+            [*prefix, *BATON, *map(str, words)], stdout=self._log, stderr=self._log, env=env
+        )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.http.close()
-        self.openai.close()
         self.process.terminate()
         try:
             self.process.wait(40)
@@ -82,6 +80,26 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+
+class Server(Command):
+    def __init__(self, model, *flags, env=None, command="serve"):
+        super().__init__(command, model, "--port", 0, "--served-model-name", "m", *flags, env=env)
+        try:
+            wait_until(lambda: "serving" in self.log or self.process.poll() is not None, 120)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port = int(re.search(r"serving .* at http://[\d.]+:(\d+)", self.log)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.openai.close()
+        super().__exit__()
 
     def status(self):
         return self.http.get("/status").json()

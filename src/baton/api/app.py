@@ -15,19 +15,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton.api.anthropic_replies import MessagesWriter
 from baton.api.anthropic_requests import CountTokensBody, MessagesBody
 from baton.api.bodies import Body, Call, GeneratingBody, read_body
-from baton.api.generation import Engine, Generation
+from baton.api.engine import Engine
+from baton.api.generation import Generation
 from baton.api.guard import Guard
 from baton.api.http import GeneratedResponse, json_response
 from baton.api.openai_replies import ChatWriter, CompletionWriter
 from baton.api.openai_requests import ChatBody, CompletionBody
 from baton.api.openapi import describe_api
+from baton.api.operations import Operations
 from baton.api.responses_replies import ResponsesWriter
 from baton.api.responses_requests import ResponsesBody
 from baton.api.tokens import DetokenizeBody, TokenizeBody
-from baton.api.writer import Context, Writer
-from baton.core.errors import InvalidRequestError, UnavailableError
+from baton.api.writer import Context, Json, Writer
+from baton.core.errors import InvalidRequestError
 from baton.text.conversation import Conversation
-from baton.text.prompts import Prompter
 from baton.text.reply import Reply
 
 TextBody = TokenizeBody | DetokenizeBody | CountTokensBody
@@ -47,23 +48,33 @@ _TEXT_ONLY: dict[str, type[TextBody]] = {
 class _Api:
     """Text is worked on in threads, so that a long prompt or a large grammar stalls no stream."""
 
-    def __init__(self, engine: Engine, prompter: Prompter, model_names: Sequence[str]) -> None:
+    def __init__(self, engine: Engine, model_names: Sequence[str]) -> None:
         self._engine = engine
-        self._prompter = prompter
         self._model_names = model_names
         self._started = int(time.time())
 
     async def generate(self, body_type: type[GeneratingBody], writer_type: type[Writer], request: Request) -> Response:
         body = await read_body(request, body_type)
         model = self._known_model(body.model)
-        replies = await asyncio.to_thread(lambda: self._replies(body.call()))
-        context = Context(Generation(self._engine, replies), self._prompter.tokenizer, model)
-        return GeneratedResponse(writer_type(context, body), streamed=bool(body.stream))
+        call = await asyncio.to_thread(body.call)
+        replies = await asyncio.to_thread(self._replies, call)
+        generation = Generation(self._engine, replies, request.scope["request_id"], call.ticket)
+        writer = writer_type(Context(generation, self._engine.prompter.tokenizer, model), body)
+
+        def with_ticket() -> Json:
+            ticket = self._engine.issue_ticket(replies[0].request, request.scope["server"][0])
+            return {
+                "kv_transfer_params": {"do_remote_prefill": True, "do_remote_decode": False, "baton_ticket": ticket}
+            }
+
+        return GeneratedResponse(
+            writer, streamed=bool(body.stream), last_fields=with_ticket if call.wants_ticket else dict
+        )
 
     async def work_on_text(self, body_type: type[TextBody], request: Request) -> Response:
         body = await read_body(request, body_type)
         self._known_model(body.model)
-        return json_response(await asyncio.to_thread(body.answer, self._prompter))
+        return json_response(await asyncio.to_thread(body.answer, self._engine.prompter))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._model_card(name) for name in self._model_names]})
@@ -71,20 +82,12 @@ class _Api:
     async def model(self, request: Request) -> Response:
         return json_response(self._model_card(self._known_model(request.path_params["name"])))
 
-    async def health(self, request: Request) -> Response:
-        if not self._engine.healthy():
-            raise UnavailableError("no worker is making progress")
-        return json_response({"status": "ok"})
-
-    async def status(self, request: Request) -> Response:
-        return json_response({"model": self._model_names[0], **self._engine.status()})
-
     async def openapi(self, request: Request) -> Response:
         bodies: dict[str, type[Body]] = {path: body for path, (body, _) in _GENERATING.items()}
         return json_response(describe_api({**bodies, **_TEXT_ONLY}, ["/v1/models", "/health", "/status"]))
 
     def _replies(self, call: Call) -> list[Reply]:
-        prompter, params = self._prompter, call.params
+        prompter, params = self._engine.prompter, call.params
         prompts = [
             prompter.chat_prompt(one)
             if isinstance(one, Conversation)
@@ -104,22 +107,21 @@ class _Api:
 
     def _model_card(self, name: str) -> dict[str, object]:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "baton"}
-        return {**card, "max_model_len": self._prompter.cache_tokens}
+        return {**card, "max_model_len": self._engine.prompter.cache_tokens}
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     raise HTTPException(404)
 
 
-def create_app(engine: Engine, prompter: Prompter, model_names: Sequence[str], api_keys: Sequence[str]) -> ASGIApp:
-    api = _Api(engine, prompter, model_names)
+def create_app(engine: Engine, model_names: Sequence[str], api_keys: Sequence[str]) -> ASGIApp:
+    api = _Api(engine, model_names)
     routes = [
         *(Route(path, partial(api.generate, *types), methods=["POST"]) for path, types in _GENERATING.items()),
         *(Route(path, partial(api.work_on_text, body), methods=["POST"]) for path, body in _TEXT_ONLY.items()),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
-        Route("/health", api.health),
-        Route("/status", api.status),
+        *Operations(engine, model_names[0]).routes(),
         Route("/openapi.json", api.openapi),
     ]
     return Guard(Router(routes, default=_not_found), api_keys)

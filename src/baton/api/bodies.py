@@ -29,6 +29,9 @@ class Call(NamedTuple):
     add_special_tokens: bool = True
     # Cuts `max_tokens` to what the context has left, where otherwise the request would be refused.
     fit_to_context: bool = False
+    # From the server that has prefilled the prompt, and whether this is that server.
+    ticket: str | None = None
+    wants_ticket: bool = False
 
 
 class Body(msgspec.Struct, kw_only=True):

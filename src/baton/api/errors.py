@@ -43,7 +43,9 @@ class Problem(NamedTuple):
 
 def describe(error: Exception) -> Problem:
     if isinstance(error, InvalidRequestError):
-        return Problem(404 if error.code == "model_not_found" else 400, str(error), error.param, error.code)
+        return Problem(
+            404 if error.code in ("model_not_found", "not_found") else 400, str(error), error.param, error.code
+        )
     if isinstance(error, OverloadedError):
         return Problem(429, str(error), code="rate_limit_exceeded")
     if isinstance(error, BatonError):

@@ -1,34 +1,23 @@
 """Runs the choices of one call on an engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Sequence
 
+from baton.api.engine import Engine
 from baton.core.errors import GRAMMAR_FAILED, GenerationError, InvalidRequestError
-from baton.core.request import Request, Update
+from baton.core.request import Update
 from baton.text.reply import Delta, Reply
-
-
-class Engine(Protocol):
-    def submit(self, requests: Sequence[Request], on_update: Callable[[Update], object]) -> list[str]:
-        """Takes all of them and returns their ids, or raises. `on_update` may be called before this returns."""
-
-    def cancel(self, request_id: str) -> None: ...
-
-    def healthy(self) -> bool: ...
-
-    def status(self) -> dict[str, Any]: ...
 
 
 class Generation:
     """Starts at once. As a context manager, it cancels on exit whatever is unfinished."""
 
-    def __init__(self, engine: Engine, replies: Sequence[Reply]) -> None:
+    def __init__(self, engine: Engine, replies: Sequence[Reply], label: str, ticket: str | None = None) -> None:
         self.replies = replies
         self._engine = engine
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         indexes = [index for index, reply in enumerate(replies) if reply.needs_engine]
-        ids = engine.submit([replies[index].request for index in indexes], self._updates.put_nowait)
+        ids = engine.submit([replies[index].request for index in indexes], self._updates.put_nowait, label, ticket)
         self._unfinished = dict(zip(ids, indexes, strict=True))
 
     def __enter__(self) -> "Generation":
@@ -56,7 +45,7 @@ class Generation:
                         raise InvalidRequestError(update.error, "response_format")
                     raise GenerationError(update.error or "the request was cancelled")
             elif reply.met_stop_string:
-                self._engine.cancel(update.request)
+                self._engine.cancel(update.request, answered=True)
             if delta.text or delta.tokens or delta.finish:
                 yield index, delta
 

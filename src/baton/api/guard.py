@@ -11,9 +11,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.api.http import error_response
+from baton.api.operations import PAGE_FILES
 
-# Probes and scrapers have no key.
-_OPEN_PATHS = "/health", "/metrics"
+# Probes and scrapers have no key. The page's own files hold no data, and it asks its user for the key.
+_OPEN_PATHS = "/health", "/metrics", *PAGE_FILES
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,200}")
 
 
@@ -30,6 +31,7 @@ class Guard:
         # Only a label: the engine names requests itself, so two with one id cannot collide.
         given_id = headers.get(b"x-request-id", b"")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else secrets.token_hex(12).encode()
+        scope["request_id"] = request_id.decode()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

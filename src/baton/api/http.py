@@ -1,6 +1,7 @@
 """Responses: JSON, errors, and those that notice a hang-up."""
 
 import asyncio
+from collections.abc import Callable
 
 import msgspec
 from starlette.responses import Response
@@ -23,8 +24,9 @@ def error_response(error: Exception, scope: Scope) -> Response:
 class GeneratedResponse(Response):
     """Ends the generation when the response ends, also if that is because the client hung up."""
 
-    def __init__(self, writer: Writer, *, streamed: bool) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, *, streamed: bool, last_fields: Callable[[], Json] = dict) -> None:
+        """`last_fields` is called when a whole reply is ready."""
+        self._writer, self._last_fields = writer, last_fields
         self._respond = self._stream if streamed else self._whole
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,7 +44,7 @@ class GeneratedResponse(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = json_response(await self._writer.whole())
+            response = json_response(await self._writer.whole() | self._last_fields())
         except Exception as error:
             response = error_response(error, scope)
         await response(scope, receive, send)

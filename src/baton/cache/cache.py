@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from baton.cache.holds import Holding, Pin
-from baton.cache.keys import extend_keys
 from baton.cache.paged import PagedState
-from baton.cache.pool import Key, Pool
+from baton.cache.pool import Pool
 from baton.cache.recurrent import RecurrentState
+from baton.core.keys import Key, extend_keys
 from baton.core.state import Kind, StateSpec, Unit
 from baton.core.step import PageTable, Placement
 
@@ -42,6 +42,11 @@ class Cache:
             RecurrentState(spec, pool) if kind == "state" else PagedState(kind, spec, pool)
             for kind, pool in self.pools.items()
         ]
+
+    @property
+    def scarcest_pool(self) -> Pool:
+        """The one whose keys say best, by themselves, where a sequence can resume."""
+        return self.pools.get("state") or self.pools.get("window") or self.pools["full"]
 
     def name_prefixes(self, keys: list[Key], tokens: list[int], length: int, salt: bytes) -> None:
         """Without prefix caching there are no keys, so nothing is ever found or published."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from baton.cache.pool import Key
+from baton.core.keys import Key
 from baton.core.state import Kind, Unit
 from baton.core.step import PageTable
 

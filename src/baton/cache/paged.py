@@ -3,7 +3,8 @@
 from array import array
 
 from baton.cache.holds import Holding
-from baton.cache.pool import Key, Pool
+from baton.cache.pool import Pool
+from baton.core.keys import Key
 from baton.core.state import Kind, StateSpec, Unit
 from baton.core.step import PageTable
 

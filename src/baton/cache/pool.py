@@ -2,8 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-# Names the state after a prefix of tokens. See `keys.py`.
-Key = bytes
+from baton.core.keys import Key
 
 
 class Pool:
@@ -19,6 +18,8 @@ class Pool:
         self._untouched = 0
         self._unit_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
+        # If it is kept: the keys that came (True) and went since it was last emptied.
+        self.journal: dict[Key, bool] | None = None
 
     @property
     def used(self) -> int:
@@ -43,7 +44,7 @@ class Pool:
             self._untouched += 1
         else:
             unit, _ = self._cached.popitem(last=False)
-            del self._unit_of[self._key_of.pop(unit)]
+            self._unlist(unit)
         return self.share(unit)
 
     def share(self, unit: int) -> int:
@@ -66,6 +67,9 @@ class Pool:
     def lookup(self, key: Key) -> int | None:
         return self._unit_of.get(key)
 
+    def published_keys(self) -> list[Key]:
+        return list(self._unit_of)
+
     def is_published(self, unit: int) -> bool:
         return unit in self._key_of
 
@@ -74,10 +78,12 @@ class Pool:
         if key in self._unit_of:
             return False
         self._unit_of[key], self._key_of[unit] = unit, key
+        if self.journal is not None:
+            self.journal[key] = True
         return True
 
     def unpublish(self, unit: int) -> None:
-        del self._unit_of[self._key_of.pop(unit)]
+        self._unlist(unit)
         if unit in self._cached:
             del self._cached[unit]
             self._free.append(unit)
@@ -88,3 +94,8 @@ class Pool:
         assert sorted([*self._free, *self._holds, *self._cached]) == list(range(self._untouched)), "a unit is lost"
         assert self._untouched <= self.total
         assert self._cached.keys() == self._key_of.keys() - self._holds.keys(), "the index lists a free unit"
+
+    def _unlist(self, unit: int) -> None:
+        del self._unit_of[key := self._key_of.pop(unit)]
+        if self.journal is not None:
+            self.journal[key] = False

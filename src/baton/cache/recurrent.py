@@ -7,7 +7,8 @@ to the index and writes its next step elsewhere, and a sequence that resumes fro
 from collections import OrderedDict
 
 from baton.cache.holds import Holding
-from baton.cache.pool import Key, Pool
+from baton.cache.pool import Pool
+from baton.core.keys import Key
 from baton.core.state import StateSpec, Unit
 
 # Prompt pages remembered for finding branch points: a million tokens, at 16 to a page, in under 10 MB.

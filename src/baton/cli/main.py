@@ -1,26 +1,28 @@
 """Parses the command line, and turns a failure into one line and an exit status."""
 
-import logging
 import resource
 import sys
 
-from baton.cli import bench, serve
+from baton.cli import bench, router, serve, worker
 from baton.core.errors import BatonError
+from baton.serve.logs import configure_log
 from baton.serve.options import Parser
 
 _FLAGS_THAT_TAKE_FLAGS = ("--prefill-args", "--decode-args")
 
 
-def main() -> int:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("baton: %(message)s"))
-    logging.getLogger("baton").addHandler(handler)
-    logging.getLogger("baton").setLevel(logging.INFO)
+def command_parser() -> Parser:
     parser = Parser(prog="baton", description="Serves language models, with prefill and decode on separate workers.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in {"serve": serve, "bench": bench}.items():
+    for name, command in {"serve": serve, "router": router, "worker": worker, "bench": bench}.items():
         command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    return parser
+
+
+def main() -> int:
+    configure_log()
+    parser = command_parser()
     # Each client is a socket, and the usual soft limit is far below what a server queues or a benchmark sends.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

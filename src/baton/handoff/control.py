@@ -4,11 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.core.keys import Key
 from baton.core.request import FinishReason, Request, Token
 from baton.core.state import Kind
 from baton.handoff.messages import Fingerprint, Peer
 
 Role = Literal["prefill", "decode", "both"]
+# "prefill" includes the copies that overlap with it, so "transfer" is only the time that a handoff adds.
+Phase = Literal["queued", "prefill", "transfer", "decode"]
 
 
 class PoolStatus(Struct, frozen=True):
@@ -38,10 +41,12 @@ class WorkerStatus(Struct, frozen=True):
     waiting: int
     pools: dict[Kind, PoolStatus]
     counters: Counters
+    # Exports that are held for a receiver.
+    leases: int = 0
 
 
 class Output(Struct, frozen=True, array_like=True):
-    """News of one attempt. The first comes when it is admitted, before it has any tokens."""
+    """News of one attempt. The first comes when it is admitted. One without tokens tells of a new phase."""
 
     attempt: str
     tokens: list[Token] = []
@@ -50,6 +55,14 @@ class Output(Struct, frozen=True, array_like=True):
     error: str = ""
     # The whole step failed, so the fault may be another request's.
     shared_fault: bool = False
+    phase: Phase = "prefill"
+    # The name of the worker that prefills it, if that is another.
+    sender: str = ""
+
+
+class SenderInfo(Struct, frozen=True):
+    peer: Peer
+    max_length: int
 
 
 class _Control(Struct, frozen=True, tag=True):
@@ -62,11 +75,8 @@ class Submit(_Control, frozen=True):
     # The id of the worker to ask first for the prefill.
     preferred_sender: str | None = None
     may_hand_off: bool = True
-
-
-class SenderInfo(Struct, frozen=True):
-    peer: Peer
-    max_length: int
+    # Has much of the prompt cached. It is asked before any other, although prefilling is not its role here.
+    lender: SenderInfo | None = None
 
 
 class Senders(_Control, frozen=True):
@@ -83,17 +93,29 @@ class Ping(_Control, frozen=True):
     """Answered by a report."""
 
 
+class Greet(_Control, frozen=True):
+    """The router is gone. Drop all its requests, keep the cache, and answer with a hello for the next one."""
+
+
 class Hello(_Control, frozen=True):
     peer: Peer
     fingerprint: Fingerprint
     max_length: int
     max_sequences: int
     status: WorkerStatus
+    # The prefixes that it could resume from, and the distance between their borders.
+    cached_keys: list[Key] = []
+    page_tokens: int = 16
+    # Workers that differ in it may pair, but do not round alike.
+    hardware: str = ""
+    pid: int = 0
 
 
 class Report(_Control, frozen=True):
     outputs: list[Output]
     status: WorkerStatus
+    # Those that came (True) and went since the last report or hello.
+    cached_keys: dict[Key, bool] = {}
 
 
 class Goodbye(_Control, frozen=True):
@@ -102,5 +124,5 @@ class Goodbye(_Control, frozen=True):
     reason: str
 
 
-ToWorker = Submit | Senders | Cancel | Ping
+ToWorker = Submit | Senders | Cancel | Ping | Greet
 ToRouter = Hello | Report | Goodbye

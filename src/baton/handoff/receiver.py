@@ -27,6 +27,13 @@ class Pull(NamedTuple):
     units: list[Unit]
 
 
+class Computed(NamedTuple):
+    """The sender has done its part. What is left is to copy and commit."""
+
+    transfer: str
+    sender: Peer
+
+
 class Arrived(NamedTuple):
     transfer: str
     cached_tokens: int
@@ -39,7 +46,7 @@ class Failed(NamedTuple):
     reason: str | None
 
 
-ReceiverEffect = Send | Pull | Arrived | Failed
+ReceiverEffect = Send | Pull | Computed | Arrived | Failed
 
 
 class _Phase(Enum):
@@ -109,12 +116,15 @@ class Receiver:
         state.heard_at = now
         # Several renewals to a lease, so that losing one costs nothing.
         state.repeat_s = min(state.repeat_s, message.lease_s / 4)
+        effects: list[ReceiverEffect] = []
         if message.ready_tokens > state.ready_tokens:
             state.ready_tokens, state.cached_tokens = message.ready_tokens, message.cached_tokens
             state.progressed_at = now
+            if state.ready_tokens == len(state.prefill.tokens) - 1:
+                effects.append(Computed(transfer, state.sender))
         if state.phase is _Phase.ASKING:
             state.enter(_Phase.AWAITING)
-        return self._go_on(transfer, state, now) if state.phase is _Phase.AWAITING else []
+        return effects + (self._go_on(transfer, state, now) if state.phase is _Phase.AWAITING else [])
 
     def copied(self, transfer: str, error: str | None, now: float) -> list[ReceiverEffect]:
         if (state := self.imports.get(transfer)) is None:

@@ -92,6 +92,23 @@ class Checkpoint:
         }
 
 
+class Outline(Checkpoint):
+    """Stands in for the weights where only the config is at hand. It has every tensor, and none can be read."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+
+    def __contains__(self, name: str) -> bool:
+        """Only what is optional is asked about."""
+        return False
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        def read() -> Array:
+            raise StartupError(f"{name} was not loaded")
+
+        return Weight(shape, self._dtype, read)
+
+
 def _read(path: Path, stored: _Stored) -> Array:
     try:
         values = np.fromfile(

@@ -22,7 +22,7 @@ _SMALL_FILES = [
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
-def find_model(model: str, check_config: Callable[[Path], object]) -> Path:
+def find_model(model: str, check_config: Callable[[Path], object], *, weights: bool = True) -> Path:
     """`check_config` gets the folder before any weights are downloaded, and may raise to prevent that."""
     # These, unlike Path's own methods, say no to a name that cannot exist instead of raising.
     path = os.path.expanduser(model)
@@ -32,10 +32,10 @@ def find_model(model: str, check_config: Callable[[Path], object]) -> Path:
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors weights")
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise StartupError(f"there is no folder {model!r}")
-    return _cached(model) or _download(model, check_config)
+    return _cached(model, weights) or _download(model, check_config, weights)
 
 
-def _cached(model: str) -> Path | None:
+def _cached(model: str, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
@@ -48,17 +48,19 @@ def _cached(model: str) -> Path | None:
     folder = Path(config).parent
     # Weights are downloaded last, so an interrupted download never looks whole. Other programs may have left
     # the tokenizer out.
-    whole = all((folder / name).exists() for name in weight_files(folder))
+    whole = not weights or all((folder / name).exists() for name in weight_files(folder))
     return folder if whole and any((folder / name).exists() for name in _VOCABULARY_FILES) else None
 
 
-def _download(model: str, check_config: Callable[[Path], object]) -> Path:
+def _download(model: str, check_config: Callable[[Path], object], weights: bool) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
         folder = Path(hf_hub_download(model, "config.json")).parent
         check_config(folder)
         folder = Path(snapshot_download(model, allow_patterns=_SMALL_FILES))
+        if not weights:
+            return folder
         folder = Path(snapshot_download(model, allow_patterns=sorted(weight_files(folder))))
     except StartupError:
         raise

@@ -9,7 +9,7 @@ from baton.backends.builder import GraphBuilder
 from baton.backends.graph import Graph, Rows
 from baton.backends.weight import DType, Weight
 from baton.models.blocks import Blocks
-from baton.models.checkpoint import Checkpoint
+from baton.models.checkpoint import Checkpoint, Outline
 from baton.models.config import Config, read_json
 from baton.models.families import gemma3, gpt2, granite, llama, mamba2, mistral, qwen
 from baton.models.hub import find_model
@@ -44,11 +44,12 @@ class Model:
     sampling_defaults: dict[str, Any]
 
 
-def load_model(name: str, dtype: DType | None = None, int8: bool = False) -> Model:
-    folder = find_model(name, _read_config)
+def load_model(name: str, dtype: DType | None = None, int8: bool = False, *, weights: bool = True) -> Model:
+    """Without `weights`, none are downloaded or looked for."""
+    folder = find_model(name, _read_config, weights=weights)
     config, family = _read_config(folder)
     builder = GraphBuilder(dtype, int8)
-    blocks = Blocks(config, Checkpoint(folder), builder)
+    blocks = Blocks(config, Checkpoint(folder) if weights else Outline(_stated_dtype(config)), builder)
     graph = builder.finish(family(blocks))
     path = folder / "generation_config.json"
     generation = Config(read_json(path) if path.exists() else {}, str(path))
@@ -68,6 +69,10 @@ def _read_config(folder: Path) -> tuple[Config, Family]:
         if architecture.endswith(("Classification", "QuestionAnswering")):
             raise config.error(f"{architecture} does not generate text; Baton serves causal language models")
     return config, FAMILIES[model_type]
+
+
+def _stated_dtype(config: Config) -> DType:
+    return "float32" if (config.fields.get("dtype") or config.fields.get("torch_dtype")) == "float32" else "bfloat16"
 
 
 def _eos_token_ids(config: Config) -> frozenset[int]:

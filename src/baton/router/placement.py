@@ -1,27 +1,73 @@
 """Which worker gets a request. This policy is all that a role means."""
 
+import math
 from collections.abc import Collection
 
 from baton.router.records import Job, Member
 
+# A worker with a request's prefix gets it while it has at most this much of its fair share of requests.
+_LOAD_BOUND = 1.25
+# A token that is computed a second time delays its own request, and then those that queue behind it.
+_RECOMPUTE_WEIGHT = 3
+# For less, a handoff between two workers that both decode is not worth the lender's time.
+_LEAST_LOAN_PAGES = 16
 
-def decoders(members: Collection[Member], job: Job) -> list[Member]:
-    """Those that could take the job, best first. Prefill workers stand in when there is no other.
+
+def can_place(members: Collection[Member], job: Job) -> bool:
+    return any(member.hello.max_length >= job.request.max_length for member in members)
+
+
+def best_decoder(members: Collection[Member], job: Job) -> Member | None:
+    """Prefill workers stand in when there is no other, and draining ones when there is no other at all.
 
     The choices of one prompt go to one worker, which computes or imports it once.
     """
     able = [member for member in members if member.hello.max_length >= job.request.max_length]
-    chosen = [member for member in able if member.role != "prefill"] or able
+    able = [member for member in able if not member.draining] or able
+    able = [member for member in able if member.role != "prefill"] or able
+    able = [member for member in able if not member.isolating]
+    able = [member for member in able if member.responsive] or able
+    if len(able) < 2:
+        return next(iter(able), None)
+    if sibling := next((member for member in able if job.family and member.last_family == job.family), None):
+        return sibling
+    jobs_per_row = (1 + sum(len(one.jobs) for one in able)) / sum(one.hello.max_sequences for one in able)
 
-    def rank(member: Member) -> tuple[bool, bool, float]:
-        has_sibling = bool(job.family) and member.last_family == job.family
-        return not member.responsive, not has_sibling, len(member.jobs) / member.hello.max_sequences
+    def has_room(member: Member) -> bool:
+        rows = member.hello.max_sequences
+        return len(member.jobs) < min(rows, math.ceil(_LOAD_BOUND * jobs_per_row * rows)) and not member.status.waiting
 
-    return sorted(chosen, key=rank)
+    def rank(member: Member) -> tuple[int, float, int]:
+        hit = member.hit(job) if has_room(member) else -1
+        return -hit, len(member.jobs) / member.hello.max_sequences, len(member.cached_keys)
+
+    return min(able, key=rank)
 
 
 def best_prefiller(members: Collection[Member], decoder: Member, job: Job) -> Member | None:
     if decoder.role == "prefill":
         return None
-    able = [one for one in members if one.role == "prefill" and one.hello.max_length >= len(job.tokens)]
-    return min(able, key=lambda member: (not member.responsive, member.prefill_load), default=None)
+    able = [one for one in members if not one.draining and one.hello.max_length >= len(job.tokens)]
+    if prefillers := [member for member in able if member.role == "prefill"]:
+        return min(prefillers, key=lambda one: (not one.responsive, _prefill_cost(one, job), len(one.cached_keys)))
+    return _best_lender([member for member in able if member is not decoder], decoder, job)
+
+
+def _prefill_cost(member: Member, job: Job) -> int:
+    return member.prefill_load + _RECOMPUTE_WEIGHT * (len(job.tokens) - member.hit(job))
+
+
+def _best_lender(others: list[Member], decoder: Member, job: Job) -> Member | None:
+    """Where no worker is there to prefill, one that has most of the prompt cached finishes it and hands it over.
+
+    So load can spread from the worker with a hot prefix without the prefix being computed again. No worker lends and
+    borrows at once, or two could fill up waiting for each other.
+    """
+    least_tokens = _LEAST_LOAN_PAGES * decoder.hello.page_tokens
+    if decoder.prefill_load or len(job.tokens) < least_tokens:
+        return None
+    willing = [one for one in others if one.responsive and not (one.borrowing or one.isolating or one.status.waiting)]
+    if (lender := max(willing, key=lambda one: (one.hit(job), -one.prefill_load), default=None)) is None:
+        return None
+    lent_tokens, own_tokens = lender.hit(job), decoder.hit(job, expected=False)
+    return lender if lent_tokens - own_tokens >= max(least_tokens, len(job.tokens) - lent_tokens) else None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from baton.core.keys import Key, extend_keys
 from baton.core.request import Request
-from baton.handoff.control import Hello, Role, WorkerStatus
+from baton.handoff.control import Hello, Role, SenderInfo, WorkerStatus
 
 # A request that was in this many faults in a row is retried alone. A fault while it is alone is its own.
 _FAULTS_BEFORE_ISOLATION = 2
@@ -23,8 +25,14 @@ class Member:
     status: WorkerStatus
     # By attempt.
     jobs: dict[str, Job] = field(default_factory=dict)
-    # The prompt tokens that it is first choice to prefill.
+    # The prefixes that it has reported, and those of the prompts that it is about to have.
+    cached_keys: set[Key] = field(default_factory=set)
+    expected_keys: Counter[Key] = field(default_factory=Counter)
+    # The uncached tokens that it is first choice to prefill for others, and its own requests that await a lender.
     prefill_load: int = 0
+    borrowing: int = 0
+    # It finishes what it has, and gets new work only if no other worker is left.
+    draining: bool = False
     # The family of the last request that it was given.
     last_family: str = ""
     # Set while it serves one suspect and nothing else.
@@ -35,6 +43,22 @@ class Member:
     def responsive(self) -> bool:
         # One ping may simply be on its way.
         return self.unanswered_pings <= 2 and not self.status.stuck
+
+    @property
+    def as_sender(self) -> SenderInfo:
+        return SenderInfo(self.hello.peer, self.hello.max_length)
+
+    def note_keys(self, changes: dict[Key, bool]) -> None:
+        for key, is_cached in changes.items():
+            (self.cached_keys.add if is_cached else self.cached_keys.discard)(key)
+
+    def hit(self, job: Job, *, expected: bool = True) -> int:
+        """An estimate, in tokens. The worker decides."""
+        keys = job.prefix_keys(self.hello.page_tokens)
+        for border in range(len(keys), 0, -1):
+            if keys[border - 1] in self.cached_keys or (expected and keys[border - 1] in self.expected_keys):
+                return border * self.hello.page_tokens
+        return 0
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +79,12 @@ class Job:
     faults: int = 0
     fault_position: int = 0
     unplaceable_ticks: int = 0
+    # A worker outside this cluster that has the prompt cached.
+    outside_lender: SenderInfo | None = None
+    borrows: bool = False
+    keys: list[Key] = field(default_factory=list)
+    # The members that count on getting its prompt's state, each with the keys of it.
+    expected: list[tuple[Member, list[Key]]] = field(default_factory=list)
 
     @property
     def attempt(self) -> str:
@@ -87,7 +117,29 @@ class Job:
         """Sampling depends on the position alone, so this continues the same answer on any worker."""
         return replace(self.request, tokens=list(self.tokens), report_from=self.next_position, family=self.family)
 
-    def release_prefiller(self) -> None:
-        if self.prefiller:
+    def prefix_keys(self, page_tokens: int) -> list[Key]:
+        extend_keys(self.keys, self.tokens, len(self.tokens) - 1, page_tokens, self.request.cache_salt)
+        return self.keys
+
+    def begin_prefill(self, prefiller: Member | None) -> None:
+        """Booked at once, so that a burst of prompts is placed as if each had seen the one before it computed."""
+        assert self.member
+        if prefiller:
+            self.prefiller, self.prefill_load = prefiller, len(self.tokens) - prefiller.hit(self)
+            self.borrows = prefiller.role != "prefill"
+            prefiller.prefill_load += self.prefill_load
+            self.member.borrowing += self.borrows
+        self.expected = [(member, self.keys[:]) for member in (self.member, prefiller) if member]
+        for member, keys in self.expected:
+            member.expected_keys.update(keys)
+
+    def end_prefill(self) -> None:
+        if self.prefiller and self.member:
             self.prefiller.prefill_load -= self.prefill_load
+            self.member.borrowing -= self.borrows
             self.prefiller = None
+        while self.expected:
+            member, keys = self.expected.pop()
+            for key in keys:
+                if count := member.expected_keys.pop(key) - 1:
+                    member.expected_keys[key] = count

@@ -3,10 +3,24 @@
 import itertools
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from baton.core.request import FinishReason, Request, Token, Update
-from baton.handoff.control import Cancel, Hello, Output, Ping, Report, Role, SenderInfo, Senders, Submit, ToWorker
+from baton.handoff.control import (
+    Cancel,
+    Hello,
+    Output,
+    Phase,
+    Ping,
+    Report,
+    Role,
+    SenderInfo,
+    Senders,
+    Submit,
+    ToWorker,
+)
 from baton.handoff.messages import Fingerprint, mismatch
-from baton.router.placement import best_prefiller, decoders
+from baton.router.placement import best_decoder, best_prefiller, can_place
 from baton.router.records import Job, Member
 
 # Deadlines are counted in ticks, not read off a clock: a router that was itself paused must not blame its workers.
@@ -27,7 +41,17 @@ class Expel(NamedTuple):
     reason: str
 
 
-RouterAction = Tell | Update | Expel
+class Moved(NamedTuple):
+    """For those who watch: the request has entered a phase. Tokens mean "decode" without saying so."""
+
+    request: str
+    phase: Phase
+    worker: str = ""
+    # The name of the worker that prefills it, if that is another.
+    sender: str = ""
+
+
+RouterAction = Tell | Update | Expel | Moved
 
 
 class Router:
@@ -47,16 +71,26 @@ class Router:
     def needs_ticks(self) -> bool:
         return bool(self.jobs) or any(member.unanswered_pings for member in self.members.values())
 
+    @property
+    def decoders(self) -> list[Member]:
+        return [member for member in self.members.values() if member.role != "prefill"] or list(self.members.values())
+
+    @property
+    def decode_rows(self) -> int:
+        return sum(member.hello.max_sequences for member in self.decoders)
+
+    @property
+    def waiting_count(self) -> int:
+        """Pools can fill before rows do, which only the workers can tell."""
+        return len(self._unplaced) + sum(min(member.status.waiting, len(member.jobs)) for member in self.decoders)
+
     def has_room_for(self, count: int) -> bool:
-        members = list(self.members.values())
-        serving = [member for member in members if member.role != "prefill"] or members
-        beyond_rows = len(self.jobs) + count - sum(member.hello.max_sequences for member in serving)
-        # Pools can fill before rows do, which only the workers can tell.
-        queued = len(self._unplaced) + sum(member.status.waiting for member in serving)
+        beyond_rows, queued = len(self.jobs) + count - self.decode_rows, self.waiting_count
         return max(beyond_rows, queued + count if queued else 0) <= self._max_waiting
 
-    def submit(self, request_id: str, request: Request) -> list[RouterAction]:
+    def submit(self, request_id: str, request: Request, lender: SenderInfo | None = None) -> list[RouterAction]:
         job = Job(request_id, next(self._arrivals), request, list(request.tokens), request.report_from)
+        job.outside_lender = lender
         self.jobs[request_id] = self._unplaced[request_id] = job
         return self._place()
 
@@ -70,16 +104,37 @@ class Router:
             return [Tell(job.member.id, Cancel(job.attempt))]
         return [self._finish(job, [], "cancelled")]
 
-    def join(self, worker: str, role: Role, hello: Hello) -> list[RouterAction]:
-        self._fingerprint = self._fingerprint or hello.fingerprint
-        if problem := mismatch(self._fingerprint, hello.fingerprint):
+    def holder_of(self, request: Request) -> Member | None:
+        """The member that has most of this prompt cached."""
+        job = Job("", 0, request, request.tokens, request.report_from)
+        return max(self.members.values(), key=lambda member: member.hit(job, expected=False), default=None)
+
+    def objection(self, hello: Hello) -> str | None:
+        """Other weights may come in once no worker and no request is left that they would disagree with."""
+        is_bound = self._fingerprint is not None and (self.members or self.jobs)
+        return mismatch(self._fingerprint or {}, hello.fingerprint) if is_bound else None
+
+    def join(self, worker: str, role: Role, hello: Hello, *, draining: bool = False) -> list[RouterAction]:
+        if problem := self.objection(hello):
             return [Expel(worker, problem)]
-        self.members[worker] = Member(worker, role, hello, hello.status)
+        self._fingerprint, keys = hello.fingerprint, set(hello.cached_keys)
+        hello = replace(hello, cached_keys=[])
+        self.members[worker] = Member(worker, role, hello, hello.status, cached_keys=keys, draining=draining)
         return self._announce() + self._place()
 
     def set_role(self, worker: str, role: Role) -> list[RouterAction]:
         self.members[worker].role = role
         return self._announce() + self._place()
+
+    def set_draining(self, worker: str, draining: bool) -> list[RouterAction]:
+        """Its requests go on elsewhere at once, if there is an elsewhere."""
+        member, actions = self.members[worker], list[RouterAction]()
+        member.draining = draining
+        others = [one for one in self.members.values() if not one.draining]
+        for job in list(member.jobs.values()) if draining else ():
+            if can_place(others, job) and not job.suspect:
+                actions += [Tell(worker, Cancel(job.attempt)), *self._retry(job, None)]
+        return actions + self._announce() + self._place()
 
     def leave(self, worker: str, fault: str | None) -> list[RouterAction]:
         """`fault` says how it died. It is None if the worker left in good order, so that no request is suspected."""
@@ -94,6 +149,7 @@ class Router:
         if (member := self.members.get(worker)) is None:
             return []
         member.status, member.unanswered_pings = report.status, 0
+        member.note_keys(report.cached_keys)
         actions: list[RouterAction] = []
         for output in report.outputs:
             if job := member.jobs.get(output.attempt):
@@ -117,7 +173,7 @@ class Router:
         if silent:
             actions += self._announce() + self._place()
         for job in list(self._unplaced.values()):
-            job.unplaceable_ticks = 0 if decoders(self.members.values(), job) else job.unplaceable_ticks + 1
+            job.unplaceable_ticks = 0 if can_place(self.members.values(), job) else job.unplaceable_ticks + 1
             if job.unplaceable_ticks > UNPLACEABLE_TICKS:
                 error = f"no worker was available for {UNPLACEABLE_TICKS * TICK_S:g} s"
                 actions.append(self._finish(job, [], "error", error))
@@ -130,7 +186,7 @@ class Router:
 
     def _announce(self) -> list[RouterAction]:
         members = self.members.values()
-        senders = {one.id: SenderInfo(one.hello.peer, one.hello.max_length) for one in members if one.role == "prefill"}
+        senders = {one.id: one.as_sender for one in members if one.role == "prefill" and not one.draining}
         return [Tell(member.id, Senders({} if member.role == "prefill" else senders)) for member in members]
 
     def _evacuate(self, member: Member, fault: str | None, involved: set[Job]) -> list[RouterAction]:
@@ -142,14 +198,16 @@ class Router:
         if output.shared_fault:
             return self._retry(job, output.error)
         if output.tokens:
-            job.release_prefiller()
+            job.end_prefill()
             job.advance([token.id for token in output.tokens])
             member.isolating = member.isolating and job.suspect
             if job.cached_tokens is None:
                 job.cached_tokens = output.cached_tokens
         if output.finish:
             return [self._finish(job, output.tokens, output.finish, output.error)]
-        return [Update(job.id, output.tokens, job.cached_tokens or 0)] if output.tokens else []
+        if output.tokens:
+            return [Update(job.id, output.tokens, job.cached_tokens or 0)]
+        return [Moved(job.id, output.phase, member.id, output.sender)]
 
     def _retry(self, job: Job, fault: str | None) -> list[RouterAction]:
         if job.cancelled:
@@ -160,7 +218,7 @@ class Router:
             job.blame()
         self._unassign(job)
         self._unplaced[job.id] = job
-        return []
+        return [Moved(job.id, "queued")]
 
     def _finish(self, job: Job, tokens: list[Token], finish: FinishReason, error: str = "") -> Update:
         self._unassign(job)
@@ -169,7 +227,7 @@ class Router:
         return Update(job.id, tokens, job.cached_tokens or 0, finish, error)
 
     def _unassign(self, job: Job) -> None:
-        job.release_prefiller()
+        job.end_prefill()
         if job.member:
             del job.member.jobs[job.attempt]
             job.member.isolating, job.member = False, None
@@ -183,14 +241,13 @@ class Router:
         # of each suspect.
         if suspects and not any(member.isolating for member in self.members.values()):
             for job in suspects:
-                if able := decoders(self.members.values(), job):
-                    actions += [Tell(able[0].id, Cancel(attempt)) for attempt in able[0].jobs]
-                    actions += [*self._evacuate(able[0], None, set()), self._assign(job, able[0])]
+                if member := best_decoder(self.members.values(), job):
+                    actions += [Tell(member.id, Cancel(attempt)) for attempt in member.jobs]
+                    actions += [*self._evacuate(member, None, set()), self._assign(job, member)]
                     break
         for job in sorted(self._unplaced.values(), key=lambda job: job.arrival):
-            free = [member for member in decoders(self.members.values(), job) if not member.isolating]
-            if free and not job.suspect:
-                actions.append(self._assign(job, free[0]))
+            if not job.suspect and (member := best_decoder(self.members.values(), job)):
+                actions.append(self._assign(job, member))
         return actions
 
     def _assign(self, job: Job, member: Member) -> Tell:
@@ -198,8 +255,8 @@ class Router:
         job.attempts += 1
         job.member, job.admitted, member.isolating = member, False, job.suspect
         member.jobs[job.attempt], member.last_family = job, job.family
-        if prefiller := best_prefiller(self.members.values(), member, job):
-            job.prefiller, job.prefill_load = prefiller, len(job.tokens)
-            prefiller.prefill_load += job.prefill_load
-        submit = Submit(job.attempt, job.remainder(), prefiller.id if prefiller else None, may_hand_off=not job.suspect)
+        prefiller = None if job.suspect or job.outside_lender else best_prefiller(self.members.values(), member, job)
+        job.begin_prefill(prefiller)
+        lender = prefiller.as_sender if prefiller and job.borrows else job.outside_lender
+        submit = Submit(job.attempt, job.remainder(), prefiller.id if prefiller else None, not job.suspect, lender)
         return Tell(member.id, submit)

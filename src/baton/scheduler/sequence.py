@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from baton.cache.holds import Holding
-from baton.cache.pool import Key
+from baton.core.keys import Key
 from baton.core.request import FinishReason, Request, Token
 from baton.core.step import Constraint
 from baton.scheduler.drafts import Drafter

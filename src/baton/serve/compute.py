@@ -47,6 +47,8 @@ def choose_compute(options: Options) -> Compute:
         raise StartupError(f"{native_only} runs on the native CPU kernels only, so it cannot go with {wants_torch}")
     if wants_torch and not _is_installed("torch"):
         raise StartupError(f"{wants_torch} needs PyTorch: {_INSTALL}")
+    if options.transport == "nixl" and not _is_installed("nixl"):
+        raise StartupError('--transport nixl needs NIXL: install the extra with pip install ".[nixl]"')
     free_bytes = [] if native_only or options.device == "cpu" else _find_gpus(required=options.device == "cuda")
     if free_bytes or (wants_torch and os.environ.get("TRITON_INTERPRET") == "1"):
         return Compute("triton", free_bytes)

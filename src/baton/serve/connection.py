@@ -1,15 +1,25 @@
 """One HTTP connection, with two gaps in uvicorn's handling closed."""
 
 import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from baton.transport.joining import SWITCHING, UPGRADE_HEADER
+from baton.transport.sockets import prepared
 
 HEADERS_DEADLINE_S = 60.0
 
 
 class Connection(HttpToolsProtocol):
     """Headers have a deadline, and a hang-up reaches the running request also when another is pipelined behind it."""
+
+    # Takes over the sockets of workers that dial in. Only a router has it.
+    admit_worker: Callable[[socket.socket], object] | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -23,8 +33,26 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._headers_deadline.cancel()
+        if self.admit_worker and UPGRADE_HEADER in self.headers:
+            self._hand_over(self.admit_worker)
+            return
         super().on_headers_complete()
         self._unanswered = [cycle for cycle in (*self._unanswered, self.cycle) if not cycle.response_complete]
+
+    def on_body(self, body: bytes) -> None:
+        if not self.transport.is_closing():
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.transport.is_closing():
+            super().on_message_complete()
+
+    def _hand_over(self, admit: Callable[[socket.socket], object]) -> None:
+        with contextlib.suppress(OSError):
+            sock = prepared(socket.socket(fileno=os.dup(self.transport.get_extra_info("socket").fileno())))
+            sock.send(SWITCHING)
+            admit(sock)
+        self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._headers_deadline.cancel()

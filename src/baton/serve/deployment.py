@@ -1,6 +1,7 @@
 """Everything that is loaded and decided once, before any worker runs."""
 
-import secrets
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -8,19 +9,17 @@ import xxhash
 
 from baton.backends.graph import Graph
 from baton.backends.memory import SharedMemory
-from baton.core.errors import InvalidRequestError, StartupError
-from baton.core.params import SamplingParams
+from baton.core.errors import StartupError
 from baton.core.state import Kind, StateSpec
+from baton.handoff.control import Role
 from baton.handoff.messages import Fingerprint
 from baton.models.loader import Model, load_model
 from baton.serve import host
 from baton.serve.compute import Compute, choose_compute
+from baton.serve.front import Front, load_front
 from baton.serve.options import Options
-from baton.serve.setup import WorkerSetup
-from baton.serve.sizing import GPU_MEMORY, context_tokens, describe_bytes, share_cores, size_pools
-from baton.text.constraints import Compiler, Vocabulary
-from baton.text.prompts import Prompter
-from baton.text.tokenizer import Tokenizer
+from baton.serve.setup import Wiring, WorkerSetup
+from baton.serve.sizing import GPU_MEMORY, HOST_MEMORY, context_tokens, describe_bytes, share_cores, size_pools
 from baton.worker.config import WorkerConfig
 
 # Enough to be bound by arithmetic, and few enough that a step stays short.
@@ -29,12 +28,12 @@ _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 128, 2048
 
 @dataclass(frozen=True)
 class Deployment:
-    prompter: Prompter
+    front: Front
     weights: SharedMemory
     workers: list[WorkerSetup]
 
     def describe(self) -> list[str]:
-        first, prompter = self.workers[0], self.prompter
+        first, prompter = self.workers[0], self.front.prompter
         size, dtype = describe_bytes(len(self.weights.bytes)), first.config.fingerprint["dtype"]
         copies = "a copy in each worker" if first.kernels in ("torch", "triton") else "one copy for all workers"
         lines = [f"weights: {size} of {dtype}, {copies}; {first.kernels} kernels"]
@@ -52,72 +51,70 @@ class Deployment:
         return [*lines, f"longest sequence: {prompter.cache_tokens:,} tokens{note}"]
 
 
-def prepare(model_name: str, options: Options) -> Deployment:
-    """The checks that are quick come before the packing, which for a large model is not."""
-    ids, roles, own_options = zip(*options.workers(), strict=True)
+def prepare(
+    model_name: str,
+    options: Options,
+    wanted: Sequence[tuple[str, Role, Options]],
+    wiring: Wiring,
+    *,
+    shares_host: bool = False,
+) -> Deployment:
+    """The checks that are quick come before the packing, which for a large model is not.
+
+    With `shares_host`, other workers may be on this host, so these take only their cores' share of its memory.
+    """
+    ids, roles, own_options = zip(*wanted, strict=True)
     compute = choose_compute(options)
     model = load_model(model_name, options.weight_type, int8=options.quantization == "int8")
     if "state" in model.graph.state_bytes and any(own.speculative_tokens for own in own_options):
         raise StartupError("--speculative-tokens cannot be used with this model: recurrent state cannot be rewound")
     contexts = [context_tokens(own, model.max_length) for own in own_options]
-    tokenizer = Tokenizer(model.folder, options.chat_template)
-    try:
-        SamplingParams(**model.sampling_defaults)
-    except InvalidRequestError as error:
-        raise StartupError(f"{model.folder / 'generation_config.json'}: {error}") from error
+    front = load_front(model, options)
 
-    graph = model.graph
+    graph, cores, quota = model.graph, host.physical_cores(), host.cpu_quota()
     spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
-    demands = list(zip(own_options, contexts, strict=True))
-    pools = _size_pools(spec, demands, graph, compute)
-    shares = share_cores([own.threads for own in own_options], host.physical_cores(), host.cpu_quota())
-    weights, digest = compute.layout(graph, sum(share.threads for share in shares)).store(model.weights)
+    shares = share_cores([own.threads for own in own_options], cores, quota)
+    threads = sum(share.threads for share in shares)
+    host_share = min(1, threads / min(len(cores), quota)) if shares_host else 1
+    pools = _size_pools(spec, list(zip(own_options, contexts, strict=True)), graph, compute, host_share)
+    weights, digest = compute.layout(graph, threads).store(model.weights)
 
-    # Configs often keep a default EOS id that their vocabulary lacks.
-    every_eos = model.eos_token_ids | {tokenizer.eos_token_id}
-    eos_token_ids = frozenset(
-        token for token in every_eos if token is not None and 0 <= token < min(tokenizer.vocab_size, graph.logits.width)
-    )
-    vocabulary = Vocabulary(tokenizer.to_json(), tokenizer.vocab_size, sorted(eos_token_ids))
-    fingerprint, secret = _fingerprint(model, digest, spec, compute), secrets.token_bytes(32)
+    fingerprint = front.identity | _fingerprint(model, digest, spec, compute)
     workers = [
         WorkerSetup(
             id=ids[index],
             role=roles[index],
-            config=_worker_config(own, graph, spec, fingerprint, pools[index], contexts[index], compute),
+            config=worker_config(own, graph, fingerprint, pools[index], contexts[index], bool(compute.free_gpu_bytes)),
             graph=graph,
             kernels=compute.kernels,
             device=compute.device(index),
             threads=shares[index].threads,
             cpus=shares[index].cpus,
-            vocabulary=vocabulary,
+            vocabulary=front.vocabulary,
             transport=own.transport,
-            secret=secret,
+            wiring=wiring,
         )
         for index, own in enumerate(own_options)
     ]
     # A prompt that only a prefill worker cannot hold still runs: its decode worker computes it.
-    decoding = [index for index, role in enumerate(roles) if role != "prefill"]
-    prompter = Prompter(
-        tokenizer,
-        Compiler(vocabulary),
-        graph.logits.width,
-        eos_token_ids,
-        model.sampling_defaults,
+    decoding = [index for index, role in enumerate(roles) if role != "prefill"] or range(len(roles))
+    prompter = dataclasses.replace(
+        front.prompter,
         context_tokens=min(contexts[index] for index in decoding),
         cache_tokens=min(workers[index].config.max_length for index in decoding),
     )
-    return Deployment(prompter, weights, workers)
+    return Deployment(front._replace(prompter=prompter), weights, workers)
 
 
 def _size_pools(
-    spec: StateSpec, demands: list[tuple[Options, int]], graph: Graph, compute: Compute
+    spec: StateSpec, demands: list[tuple[Options, int]], graph: Graph, compute: Compute, host_share: float
 ) -> list[dict[Kind, int]]:
     weight_bytes, gpus = compute.layout(graph).total_bytes, len(compute.free_gpu_bytes)
     if not gpus:
         # On a CPU, PyTorch widens 16-bit weights in each worker.
         copies = 1 if compute.native else 1 + 2 * len(demands)
-        return size_pools(spec, demands, copies * weight_bytes, host.available_memory_bytes())
+        memory = HOST_MEMORY._replace(cache_share=HOST_MEMORY.cache_share * host_share)
+        return size_pools(spec, demands, copies * weight_bytes, host.available_memory_bytes(), memory)
     # The host keeps a copy, from which a restarted worker loads.
     size_pools(spec, [], weight_bytes, host.available_memory_bytes())
     pools: list[dict[Kind, int]] = [{}] * len(demands)
@@ -127,16 +124,11 @@ def _size_pools(
     return pools
 
 
-def _worker_config(
-    options: Options,
-    graph: Graph,
-    spec: StateSpec,
-    fingerprint: Fingerprint,
-    pool_sizes: dict[Kind, int],
-    context: int,
-    compute: Compute,
+def worker_config(
+    options: Options, graph: Graph, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int, on_gpu: bool
 ) -> WorkerConfig:
-    step_tokens = options.max_num_batched_tokens or (_GPU_STEP_TOKENS if compute.free_gpu_bytes else _CPU_STEP_TOKENS)
+    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    step_tokens = options.max_num_batched_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
     max_length = spec.capacity_tokens(pool_sizes, context)
     return WorkerConfig(
         spec,
@@ -159,7 +151,7 @@ def _worker_config(
 def _fingerprint(model: Model, weights_digest: str, spec: StateSpec, compute: Compute) -> Fingerprint:
     matrices = [weight for weight in model.graph.weights if weight.use != "plain"]
     return {
-        "config": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([model.graph.body, model.graph.head])),
+        "head": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(model.graph.head)),
         "dtype": "+".join(sorted({"int8" if one.int8 else one.dtype for one in matrices})),
         "layout": f"{spec.page_tokens} tokens a page, {'native' if compute.native else 'torch'}",
         "weights": weights_digest,

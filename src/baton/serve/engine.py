@@ -1,83 +1,87 @@
-"""The router and its local workers, on an event loop."""
+"""The router on an event loop. Its subclasses bring the workers."""
 
 import asyncio
 import itertools
+import secrets
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, assert_never
+from typing import Any, Protocol, Self, assert_never
+
+from msgspec.structs import replace
 
 from baton.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from baton.core.request import Request, Update
-from baton.handoff.control import Counters, Hello, PoolStatus, Report, WorkerStatus
-from baton.router.router import TICK_S, Expel, Router, RouterAction, Tell
-from baton.serve.deployment import prepare
+from baton.handoff.control import Hello, Report, Role, ToWorker
+from baton.router.records import Member
+from baton.router.router import TICK_S, Expel, Moved, Router, RouterAction, Tell
+from baton.serve.front import Front
+from baton.serve.ledger import Ledger
+from baton.serve.logs import engine_id
+from baton.serve.metrics import Metrics
 from baton.serve.options import Options
-from baton.serve.supervisor import Process, Supervisor
+from baton.serve.tickets import Tickets
+from baton.transport.sockets import reachable_at
 
-_SETUP_SENT_S = 0.05
+
+class WorkerLink(Protocol):
+    def send(self, message: ToWorker) -> None: ...
+
+    def expel(self, reason: str) -> None: ...
 
 
-class LocalEngine:
-    """Loads the model when it is made, and serves inside `async with`.
+class Engine:
+    """Serves inside `async with`."""
 
-    Make it on the thread that runs its loop: the workers die with the thread that started them.
-    """
-
-    def __init__(self, model: str, options: Options) -> None:
-        self._processes = [Process() for _ in options.workers()]
-        try:
-            self.deployment = prepare(model, options)
-        except BaseException:
-            for process in self._processes:
-                process.end()
-            raise
+    def __init__(self, front: Front, options: Options, secret: bytes, model_name: str) -> None:
+        self.prompter = front.prompter
         self.accepting = True
-        self._max_waiting = options.max_waiting
-        rows = sum(setup.config.max_sequences for setup in self.deployment.workers if setup.role != "prefill")
-        self._most_requests = rows + options.max_waiting
         self._router = Router(options.max_waiting)
-        self._supervisors: dict[str, Supervisor] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._max_waiting = options.max_waiting
+        self._most_rows = 0
+        self._links: dict[str, WorkerLink] = {}
+        # What an operator has asked for outlasts a worker's restart.
+        self._roles: dict[str, Role] = {}
+        self._draining: set[str] = set()
+        self._metrics = Metrics(model_name, self._router)
+        self._ledger = Ledger(self._metrics)
+        self._tickets = Tickets(secret, repr(sorted(front.identity.items())).encode(), options.lease_seconds)
         self._listeners: dict[str, Callable[[Update], object]] = {}
-        self._request_numbers = itertools.count()
+        # A worker may outlive its router, and must not take a new request for an old one.
+        self._incarnation, self._numbers = secrets.token_hex(4), itertools.count()
         self._ticking = False
 
-    async def __aenter__(self) -> "LocalEngine":
-        for setup, process in zip(self.deployment.workers, self._processes, strict=True):
-            callbacks = partial(self._from_worker, setup.id), partial(self._worker_gone, setup.id)
-            self._supervisors[setup.id] = Supervisor(setup, self.deployment.weights.fd, process, *callbacks)
-        self._tasks = [asyncio.create_task(supervisor.run()) for supervisor in self._supervisors.values()]
-        try:
-            # Once the workers have their setups, so that it overlaps with their start.
-            await asyncio.sleep(_SETUP_SENT_S)
-            self.deployment.prompter.compiler.index_vocabulary()
-            await asyncio.gather(*(supervisor.first_boot for supervisor in self._supervisors.values()))
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
+    async def __aenter__(self) -> Self:
+        raise NotImplementedError
 
     async def __aexit__(self, *_: object) -> None:
-        self.abort_requests()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        raise NotImplementedError
 
-    def submit(self, requests: Sequence[Request], on_update: Callable[[Update], object]) -> list[str]:
+    def describe(self) -> list[str]:
+        """For the banner."""
+        raise NotImplementedError
+
+    def submit(
+        self, requests: Sequence[Request], on_update: Callable[[Update], object], label: str, ticket: str | None
+    ) -> list[str]:
         if not self.accepting:
             raise UnavailableError("the engine is shutting down")
-        if len(requests) > self._most_requests:
-            limit = f"--max-num-seqs and --max-waiting allow {self._most_requests}"
+        if not self._most_rows:
+            raise UnavailableError("no worker has joined yet")
+        if len(requests) > (most := self._most_rows + self._max_waiting):
+            limit = f"--max-num-seqs and --max-waiting allow {most}"
             raise InvalidRequestError(f"{len(requests)} choices can never be taken at once: {limit}", "n")
         if not self._router.has_room_for(len(requests)):
             raise OverloadedError(f"the queue is full: its limit is {self._max_waiting} requests (--max-waiting)")
-        ids = [f"r{next(self._request_numbers)}" for _ in requests]
+        ids = [engine_id(label, f"{self._incarnation}-{next(self._numbers)}") for _ in requests]
+        lender = self._tickets.redeem(requests[0], ticket, ids[0]) if ticket and requests else None
         for request_id, request in zip(ids, requests, strict=True):
             self._listeners[request_id] = on_update
-            self._carry_out(self._router.submit(request_id, request))
+            self._ledger.arrived(request_id, request)
+            own_lender = lender if lender and request.tokens == requests[0].tokens else None
+            self._carry_out(self._router.submit(request_id, request, own_lender))
         return ids
 
-    def cancel(self, request_id: str) -> None:
+    def cancel(self, request_id: str, *, answered: bool = False) -> None:
+        self._ledger.cancelled(request_id, answered=answered)
         self._carry_out(self._router.cancel(request_id))
 
     def abort_requests(self) -> None:
@@ -88,40 +92,73 @@ class LocalEngine:
             listener(Update(request_id, [], 0, "error", "the engine shut down before the reply was finished"))
             self.cancel(request_id)
 
+    def issue_ticket(self, request: Request, local_host: str) -> str | None:
+        if (holder := self._router.holder_of(request)) is None:
+            return None
+        return self._tickets.issue(request, replace(holder.as_sender, peer=reachable_at(holder.hello.peer, local_host)))
+
+    def change_worker(self, worker: str, role: Role | None, draining: bool | None) -> dict[str, Any]:
+        if (member := self._router.members.get(worker)) is None:
+            known = ", ".join(list(self._router.members)[:20]) or "none"
+            raise InvalidRequestError(
+                f"there is no live worker {worker[:200]!r}; there are: {known}", None, "not_found"
+            )
+        if role is not None:
+            self._roles[worker] = role
+            self._carry_out(self._router.set_role(worker, role))
+        if draining is not None:
+            (self._draining.add if draining else self._draining.discard)(worker)
+            self._carry_out(self._router.set_draining(worker, draining))
+        return self._member_status(member)
+
     def healthy(self) -> bool:
         self._carry_out(self._router.probe())
         return self.accepting and self._router.healthy
 
     def status(self) -> dict[str, Any]:
-        workers = [self._worker_status(supervisor) for supervisor in self._supervisors.values()]
-        return {"requests": len(self._router.jobs), "workers": workers}
+        hardware = {member.hello.hardware for member in self._router.members.values()}
+        same_answer = len(hardware) <= 1 and "torch" not in hardware
+        return {"requests": len(self._router.jobs), "same_answer": same_answer, "workers": self._worker_statuses()}
 
-    def _worker_status(self, supervisor: Supervisor) -> dict[str, Any]:
-        setup, process = supervisor.setup, supervisor.process
-        if member := self._router.members.get(setup.id):
-            state, status = "ready" if member.responsive else "stuck", member.status
-        else:
-            empty = {kind: PoolStatus(total, 0, 0, 0) for kind, total in setup.config.pool_sizes.items()}
-            state, status = "starting", WorkerStatus(False, 0, 0, empty, Counters())
+    def load(self) -> int:
+        return len(self._router.jobs)
+
+    def metrics(self) -> bytes:
+        return self._metrics.render()
+
+    def activity(self) -> dict[str, Any]:
+        return self._ledger.activity()
+
+    def _worker_statuses(self) -> list[dict[str, Any]]:
+        raise NotImplementedError
+
+    def _member_status(self, member: Member) -> dict[str, Any]:
+        status, state = member.status, "ready" if member.responsive else "stuck"
+        if member.draining and member.responsive:
+            state = "draining" if member.jobs or status.running or status.waiting else "drained"
         return {
-            "id": setup.id,
-            "role": setup.role,
-            "pid": process.pid if process else None,
+            "id": member.id,
+            "role": member.role,
+            "pid": member.hello.pid,
+            "host": member.hello.peer.tcp_address and member.hello.peer.tcp_address[0],
+            "hardware": member.hello.hardware,
             "state": state,
-            "restarts": supervisor.restarts,
             "running": status.running,
             "waiting": status.waiting,
             "pools": status.pools,
             "counters": status.counters,
         }
 
-    def _from_worker(self, worker: str, message: Hello | Report) -> None:
-        if isinstance(message, Hello):
-            self._carry_out(self._router.join(worker, self._supervisors[worker].setup.role, message))
-        else:
-            self._carry_out(self._router.report(worker, message))
+    def _join(self, worker: str, role: Role, hello: Hello) -> None:
+        self._carry_out(
+            self._router.join(worker, self._roles.get(worker, role), hello, draining=worker in self._draining)
+        )
+        self._most_rows = max(self._most_rows, self._router.decode_rows)
 
-    def _worker_gone(self, worker: str, fault: str | None) -> None:
+    def _report(self, worker: str, report: Report) -> None:
+        self._carry_out(self._router.report(worker, report))
+
+    def _leave(self, worker: str, fault: str | None) -> None:
         self._carry_out(self._router.leave(worker, fault))
 
     def _tick(self) -> None:
@@ -132,13 +169,16 @@ class LocalEngine:
         for action in actions:
             match action:
                 case Update():
+                    self._ledger.updated(action)
                     find = self._listeners.pop if action.finish else self._listeners.get
                     if listener := find(action.request, None):
                         listener(action)
+                case Moved():
+                    self._ledger.moved(action)
                 case Tell(worker, message):
-                    self._supervisors[worker].send(message)
+                    self._links[worker].send(message)
                 case Expel(worker, reason):
-                    self._supervisors[worker].expel(reason)
+                    self._links[worker].expel(reason)
                 case _:
                     assert_never(action)
         if self._router.needs_ticks and not self._ticking:

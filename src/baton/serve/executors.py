@@ -9,6 +9,15 @@ from baton.transport.host_pools import HostPools, PoolMemory
 from baton.transport.pages import Pools
 
 
+def describe_hardware(setup: WorkerSetup) -> str:
+    """Workers that agree in it round alike."""
+    if setup.device != "cpu":
+        import torch
+
+        return f"triton on {torch.cuda.get_device_name(setup.device)}"
+    return setup.kernels
+
+
 def start_executor(setup: WorkerSetup, weights: SharedMemory) -> tuple[Executor, Pools]:
     config = setup.config
     if setup.kernels in ("triton", "torch"):

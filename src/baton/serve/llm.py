@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -21,8 +22,9 @@ from baton.api.openai_requests import ChatBody
 from baton.api.writer import Blocks
 from baton.core.errors import InvalidRequestError, UnavailableError
 from baton.core.params import SamplingParams
-from baton.serve.engine import LocalEngine
+from baton.serve.local_engine import LocalEngine
 from baton.serve.options import Options
+from baton.serve.setup import Wiring
 from baton.text.prompts import Prompt
 from baton.text.reply import Delta, Reply
 
@@ -56,7 +58,7 @@ class LLM:
         self._thread = _EngineThread(fspath(model), settings)
         self._finalizer = weakref.finalize(self, self._thread.stop)
         self._engine = self._thread.started.result()
-        self._prompter = self._engine.deployment.prompter
+        self._prompter = self._engine.prompter
 
     def __enter__(self) -> LLM:
         return self
@@ -116,7 +118,7 @@ class LLM:
         replies = self._prompter.replies(prompts, params)
 
         async def collect() -> list[Delta]:
-            with Generation(self._engine, replies) as generation:
+            with Generation(self._engine, replies, secrets.token_hex(12)) as generation:
                 return await generation.collect()
 
         wholes = self._thread.call(collect)
@@ -155,7 +157,9 @@ class _EngineThread:
 
     def _run(self, model: str, options: Options) -> None:
         try:
-            self._loop.run_until_complete(self._serve(LocalEngine(model, options)))
+            self._loop.run_until_complete(
+                self._serve(LocalEngine(model, options, Wiring(secrets.token_bytes(32)), model))
+            )
         except BaseException as error:
             self.started.set_exception(error)
         finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -61,7 +62,7 @@ class Options:
     state_slots: int | None = _option(None, int, "slots of recurrent state (default: fitted to memory)")
     enable_prefix_caching: bool = _option(True, bool, "reuse the state of earlier prompts")
     max_local_prefill: int = _option(32, int, "uncached tokens that a decode worker prefills by itself", least=0)
-    transport: Transport = _option("auto", ("auto", "shm", "tcp"), "how a decode worker pulls state")
+    transport: Transport = _option("auto", ("auto", "shm", "tcp", "nixl"), "how a decode worker pulls state")
     lease_seconds: float = _option(10.0, float, "how long an export outlives its receiver's last word", least=0.5)
     cancel: str = _option("fast", ("fast", "deferred"), "deferred lets a cancelled handoff finish first, for diagnosis")
 
@@ -89,6 +90,8 @@ class Options:
             if flags and not count:
                 raise StartupError(f"--{role}-args has no worker to apply to: add --{role} 1")
             options = self._with_flags(flags, f"--{role}-args")
+            if options.transport != self.transport and "nixl" in (options.transport, self.transport):
+                raise StartupError(f"--{role}-args: --transport nixl cannot differ by role, because both ends need it")
             workers += [(f"{role}-{index}", role, options) for index in range(count)]
         return workers
 
@@ -115,9 +118,9 @@ class Parser(argparse.ArgumentParser):
         raise StartupError(message)
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, wanted: Callable[[str], bool] = bool) -> None:
     """A flag that is not given is left out of the result."""
-    for field in dataclasses.fields(Options):
+    for field in filter(lambda field: wanted(field.name), dataclasses.fields(Options)):
         kind, text = field.metadata["kind"], field.metadata["help"]
         settings: dict[str, Any]
         if kind is bool:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import logging
 import signal
 import socket
@@ -13,8 +12,10 @@ import uvicorn
 
 from baton.api.app import create_app
 from baton.core.errors import StartupError
+from baton.serve.cluster_engine import ClusterEngine
 from baton.serve.connection import Connection
-from baton.serve.engine import LocalEngine
+from baton.serve.engine import Engine
+from baton.transport.sockets import is_loopback
 
 # The kernel drops a client that has taken no data for this long, which cancels its request like any hang-up.
 STALLED_CLIENT_S = 30
@@ -54,12 +55,16 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    engine: LocalEngine, sock: socket.socket, names: Sequence[str], api_keys: Sequence[str], shutdown_timeout_s: float
+    engine: Engine, sock: socket.socket, names: Sequence[str], api_keys: Sequence[str], shutdown_timeout_s: float
 ) -> None:
     loop = asyncio.get_running_loop()
+
+    class ClientOrWorker(Connection):
+        admit_worker = engine.admit if isinstance(engine, ClusterEngine) else None
+
     config = uvicorn.Config(
-        create_app(engine, engine.deployment.prompter, names, api_keys),
-        http=Connection,
+        create_app(engine, names, api_keys),
+        http=ClientOrWorker,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -97,9 +102,9 @@ async def serve_http(
             sock.listen(_BACKLOG)
         # The libraries' objects live for good. Without this, each full collection would stall all streams to scan them.
         gc.freeze()
-        for line in engine.deployment.describe():
+        for line in engine.describe():
             _logger.info(line)
-        if not api_keys and not ipaddress.ip_address(host).is_loopback:
+        if not api_keys and not is_loopback(host):
             _logger.warning("warning: anyone who can reach %s may use this server; set --api-key", host)
         _logger.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
         await server.serve([sock])

@@ -1,5 +1,7 @@
 """The first message to a worker process. The packed weights come with it, as a file descriptor."""
 
+from dataclasses import dataclass
+
 from msgspec import Struct
 
 from baton.backends.graph import Graph
@@ -7,6 +9,18 @@ from baton.handoff.control import Role
 from baton.text.constraints import Vocabulary
 from baton.transport.peers import Transport
 from baton.worker.config import WorkerConfig
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a worker meets the world."""
+
+    secret: bytes
+    # Where other workers reach it. An empty host is every address.
+    host: str = "127.0.0.1"
+    port: int = 0
+    log_format: str = "text"
+    log_requests: bool = False
 
 
 class WorkerSetup(Struct, frozen=True):
@@ -22,4 +36,4 @@ class WorkerSetup(Struct, frozen=True):
     cpus: list[int]
     vocabulary: Vocabulary
     transport: Transport
-    secret: bytes
+    wiring: Wiring

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from baton.core.errors import StartupError
 from baton.handoff.control import Goodbye, Hello, Report, ToRouter, ToWorker
@@ -45,6 +45,18 @@ class Process:
         code = self._popen.wait()
         self.sock.close()
         return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"exit status {code}"
+
+
+@contextlib.contextmanager
+def early_processes(count: int) -> Iterator[list[Process]]:
+    """They are ended if the block fails."""
+    processes = [Process() for _ in range(count)]
+    try:
+        yield processes
+    except BaseException:
+        for process in processes:
+            process.end()
+        raise
 
 
 class Supervisor:

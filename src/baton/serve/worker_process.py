@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import queue
+import secrets
 import signal
 import socket
 import sys
@@ -16,13 +17,15 @@ from functools import partial
 from typing import Any, NoReturn, assert_never
 
 import uvloop
+from msgspec.structs import replace
 
 from baton.backends.memory import SharedMemory
 from baton.core.step import StepPlan, StepResult, continue_from
 from baton.handoff.control import Goodbye, Hello, Report, ToWorker
 from baton.handoff.messages import Send
 from baton.runner.runner import run_step
-from baton.serve.executors import start_executor
+from baton.serve.executors import describe_hardware, start_executor
+from baton.serve.logs import configure_log, note, warn
 from baton.serve.setup import WorkerSetup
 from baton.text.constraints import Compiler, Matcher, deep_stacks
 from baton.transport.frames import Link, frame, receive_fds, receive_frame
@@ -32,6 +35,7 @@ from baton.worker.actions import (
     CompileGrammar,
     Exit,
     InterruptStep,
+    Note,
     RunStep,
     StartCopy,
     StopCompiling,
@@ -49,19 +53,21 @@ class WorkerProcess:
     """The logic runs on the event loop. Steps run on a thread of their own, so no message waits for one."""
 
     def __init__(self, setup: WorkerSetup, weights: SharedMemory) -> None:
-        config, name = setup.config, f"{setup.id}#{os.getpid()}"
+        name, wiring = f"{setup.id}#{secrets.token_hex(4)}", setup.wiring
         self._loop = asyncio.get_running_loop()
-        self._worker = Worker(name, config)
         self._executor, pools = start_executor(setup, weights)
         self._peers = Peers(
             name,
-            setup.secret,
+            wiring.secret,
             setup.transport,
             pools,
-            on_message=partial(self._handle, self._worker.from_peer),
-            on_lost=partial(self._handle, self._worker.peer_lost),
-            locate=self._worker.exports.locate,
+            on_message=lambda peer, message: self._handle(self._worker.from_peer, peer, message),
+            on_lost=lambda peer_name: self._handle(self._worker.peer_lost, peer_name),
+            locate=lambda transfer, units: self._worker.exports.locate(transfer, units),
+            host=wiring.host,
+            port=wiring.port,
         )
+        self._worker: Worker = Worker(self._peers.address, setup.config, describe_hardware(setup))
         self._router = Link(ToWorker, partial(self._handle, self._worker.from_router))
         self._compiler = Compiler(setup.vocabulary)
         self._compiler.index_vocabulary()
@@ -72,14 +78,10 @@ class WorkerProcess:
 
     async def serve(self, sock: socket.socket) -> None:
         """Returns when the router is gone."""
-        config = self._worker.config
         with deep_stacks():
             threading.Thread(target=self._run_steps, name="steps", daemon=True).start()
         self._loop.add_signal_handler(signal.SIGTERM, self._leave)
-        status = self._worker.status()
-        self._router.send(
-            Hello(self._peers.address, config.fingerprint, config.max_length, config.max_sequences, status)
-        )
+        self._carry_out(self._worker.hello())
         await self._router.attach(sock)
         await self._router.closed.wait()
 
@@ -108,6 +110,8 @@ class WorkerProcess:
         match action:
             case Report():
                 self._router.send(action)
+            case Hello():
+                self._router.send(replace(action, pid=os.getpid()))
             case RunStep(plan):
                 self._executor.interrupted = False
                 self._plans.put(plan)
@@ -127,8 +131,10 @@ class WorkerProcess:
                 copy.add_done_callback(partial(self._copy_done, transfer))
             case StopCopy(transfer):
                 self._copies[transfer].cancel()
-            case Warn(text):
-                _logger.warning(text)
+            case Warn(text, about):
+                warn(text, about)
+            case Note(text, about):
+                note(text, about)
             case Exit(reason):
                 _logger.error("giving up: %s", reason)
                 os._exit(1)
@@ -168,7 +174,10 @@ class WorkerProcess:
 async def _run(sock: socket.socket) -> None:
     (weights_fd,) = await receive_fds(sock, 1)
     setup: WorkerSetup = await receive_frame(sock, WorkerSetup)
-    logging.basicConfig(format=f"baton: {setup.id}: %(message)s")
+    configure_log(setup.wiring.log_format, setup.wiring.log_requests, setup.id)
+    if setup.kernels not in ("triton", "torch"):
+        # NIXL would spend seconds importing it.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     if setup.cpus:
         # The cores may have been taken from this container since they were shared out.
         with contextlib.suppress(OSError):

@@ -26,7 +26,10 @@ def run_scenario(scenario: Scenario, random: Random, log: Callable[[str], object
     assert len(cluster.router.members) == len(scenario.workers), "a worker never came back"
     for member in cluster.router.members.values():
         assert not member.jobs and not member.prefill_load and not member.isolating, f"{member.id} seems busy"
-        status = cluster.nodes[member.hello.peer.name].worker.status()
+        assert not member.borrowing and not member.expected_keys, f"{member.id} is still counted on"
+        hello = cluster.nodes[member.hello.peer.name].worker.hello()
+        status = hello.status
+        assert member.cached_keys == set(hello.cached_keys), f"the router's view of {member.id}'s cache is stale"
         assert status == member.status, f"the router's view of {member.id} is stale"
         assert not status.running and not status.waiting, f"{member.id} is not idle: {status}"
         assert not any(pool.used for pool in status.pools.values()), f"{member.id} leaked: {status.pools}"

@@ -7,9 +7,9 @@ from random import Random
 from typing import assert_never
 
 from baton.core.request import Token, Update
-from baton.handoff.control import Report
+from baton.handoff.control import Greet, Hello, Report
 from baton.handoff.messages import Send
-from baton.router.router import TICK_S, Expel, Router, RouterAction, Tell
+from baton.router.router import TICK_S, Expel, Moved, Router, RouterAction, Tell
 from baton.sim.clock import Clock
 from baton.sim.network import Network
 from baton.sim.node import Node
@@ -33,7 +33,7 @@ class Cluster:
         self._roles = {worker: role for worker, (role, _) in scenario.workers.items()}
         self._ticking = False
         for worker in scenario.workers:
-            self._join(self._boot(worker))
+            self._join(node := self._boot(worker), node.worker.hello())
         for index, (at_s, request, cancel_after_s) in enumerate(scenario.arrivals):
             self.clock.at(at_s, partial(self._route, partial(self.router.submit, f"r{index}", request)))
             if cancel_after_s is not None:
@@ -48,8 +48,11 @@ class Cluster:
     def report(self, node: Node, report: Report) -> None:
         self._from_worker(node, lambda: self.router.report(node.id, report))
 
+    def rejoin(self, node: Node, hello: Hello) -> None:
+        self.network.on_router_link(node.id, True, lambda: self._join(node, hello))
+
     def send(self, source: Node, send: Send) -> None:
-        target, peer = self.nodes[send.peer.name], source.hello().peer
+        target, peer = self.nodes[send.peer.name], source.worker.peer
         event = partial(target.worker.from_peer, peer, send.message)
         self.network.between_workers(source.id, target.id, lambda: target.handle(event))
 
@@ -79,11 +82,11 @@ class Cluster:
 
     def _restart(self, worker: str) -> None:
         node = self._boot(worker)
-        self.network.on_router_link(worker, True, lambda: self._join(node))
+        self.rejoin(node, node.worker.hello())
 
-    def _join(self, node: Node) -> None:
+    def _join(self, node: Node, hello: Hello) -> None:
         self._joined[node.id] = node
-        self._route(lambda: self.router.join(node.id, self._roles[node.id], node.hello()))
+        self._route(lambda: self.router.join(node.id, self._roles[node.id], hello))
 
     def _from_worker(self, node: Node, event: Callable[[], list[RouterAction]]) -> None:
         def deliver() -> None:
@@ -107,13 +110,21 @@ class Cluster:
                         self.endings[action.request] = self.clock.now, action
                 case Expel(worker, reason):
                     assert self.scenario.faults, f"{worker} was expelled for nothing: {reason}"
-                    # It is cut off, but lives on for a while, and may still talk to other workers.
-                    self.clock.after(self.random.choice([0, 2]), partial(self.kill, self._joined.pop(worker), reason))
+                    self._cut_off(self._joined.pop(worker), reason)
+                case Moved():
+                    assert action.request not in self.endings, f"{action.request} moved after its ending"
                 case _:
                     assert_never(action)
         if self.router.needs_ticks and not self._ticking:
             self._ticking = True
             self.clock.after(TICK_S, lambda: self._route(self._tick))
+
+    def _cut_off(self, node: Node, reason: str) -> None:
+        """It may still talk to other workers. A local one is then killed; one on another host dials in again."""
+        if self.random.random() < 0.5:
+            self.clock.after(self.random.choice([0, 2]), partial(self.kill, node, reason))
+        else:
+            self.network.on_router_link(node.id, False, partial(node.handle, partial(node.worker.from_router, Greet())))
 
     def _tick(self) -> list[RouterAction]:
         self._ticking = False
@@ -152,5 +163,8 @@ class Cluster:
             case "change_role":
                 self._roles[node.id] = self.random.choice(["prefill", "decode", "both"])
                 self._route(lambda: self.router.set_role(node.id, self._roles[node.id]))
+            case "drain":
+                self._route(lambda: self.router.set_draining(node.id, True))
+                self.clock.at(until, lambda: self._from_worker(node, lambda: self.router.set_draining(node.id, False)))
             case _:
                 assert_never(fault.kind)

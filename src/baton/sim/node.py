@@ -16,6 +16,7 @@ from baton.worker.actions import (
     CompileGrammar,
     Exit,
     InterruptStep,
+    Note,
     RunStep,
     StartCopy,
     StopCompiling,
@@ -35,7 +36,7 @@ _RUBBISH = -7
 class Node:
     def __init__(self, cluster: Cluster, worker_id: str, name: str, config: WorkerConfig) -> None:
         self.id, self.name = worker_id, name
-        self.worker = Worker(name, config)
+        self.worker = Worker(Peer(name), config)
         self.memory: Memory = {}
         self.alive = True
         self.frozen_until = 0.0
@@ -47,10 +48,6 @@ class Node:
         self._copies: dict[str, StartCopy] = {}
         self._backlog: list[Callable[[float], list[Action]]] = []
         self._history: dict[object, int] = {}
-
-    def hello(self) -> Hello:
-        config = self._config
-        return Hello(Peer(self.name), config.fingerprint, config.max_length, config.max_sequences, self.worker.status())
 
     def handle(self, event: Callable[[float], list[Action]]) -> None:
         self._backlog.append(event)
@@ -87,6 +84,8 @@ class Node:
         match action:
             case Report():
                 cluster.report(self, action)
+            case Hello():
+                cluster.rejoin(self, action)
             case Send():
                 cluster.send(self, action)
             case RunStep(plan):
@@ -102,7 +101,7 @@ class Node:
             case StopCopy(transfer):
                 if cluster.random.random() >= cluster.scenario.unstoppable_copies:
                     self._clock.after(0, lambda: self._land(transfer, None))
-            case InterruptStep() | StopCompiling() | Warn():
+            case InterruptStep() | StopCompiling() | Warn() | Note():
                 pass
             case Exit(reason):
                 raise AssertionError(f"{self.name} gave up: {reason}")

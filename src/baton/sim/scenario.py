@@ -22,7 +22,9 @@ _KINDS: list[list[Kind]] = [
     ["full", "window", "state"],
 ]
 
-FaultKind = Literal["crash", "leave", "freeze", "cut_from_router", "cut_from_peers", "break_link", "change_role"]
+FaultKind = Literal[
+    "crash", "leave", "freeze", "cut_from_router", "cut_from_peers", "break_link", "change_role", "drain"
+]
 
 
 class Fault(NamedTuple):

@@ -17,8 +17,9 @@ def rewritings(messages: History) -> Iterator[History]:
 def _merge_turns(messages: History) -> History:
     """For templates in which roles must alternate."""
     merged: History = []
-    for role, run in groupby(messages, lambda message: message["role"]):
-        merged += run if role == "tool" else [_joined(list(run))]
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        merged += run if role == "tool" else [_joined(run)]
     return merged
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
+import xxhash
 
 from baton.core.errors import InvalidRequestError, StartupError
 from baton.core.params import check_nesting
@@ -31,6 +33,7 @@ class Tokenizer:
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
+        self.digest = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(sorted(vocabulary, key=vocabulary.get)))
         self.longest_token_characters: int = max(map(len, vocabulary))
         self.eos_token_id: int | None = self._pretrained.eos_token_id
         self._added = self._backend.get_added_tokens_decoder()

@@ -2,33 +2,17 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from baton.core.state import Kind
 from baton.transport.frames import receive_into
-from baton.transport.pages import Page
+from baton.transport.pages import Page, Region, to_its_end
 
 if TYPE_CHECKING:
     from baton.backends.torch.pages import DevicePages
 
-T = TypeVar("T")
 _STAGED_BYTES = 32 << 20
-
-
-async def to_its_end(work: Awaitable[T]) -> T:
-    """For work that cannot be stopped: a cancel takes effect only once it is over."""
-    task = asyncio.ensure_future(work)
-    cancelled = False
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError:
-            cancelled = True
-    if cancelled:
-        task.exception()
-        raise asyncio.CancelledError
-    return task.result()
 
 
 class DevicePools:
@@ -48,6 +32,9 @@ class DevicePools:
             staged = await asyncio.to_thread(self._pages.staging, kind, len(ids))
             await receive_into(sock, staged.reshape(-1).data)
             await to_its_end(asyncio.to_thread(self._pages.write, kind, ids, staged))
+
+    def regions(self) -> dict[Kind, Region]:
+        return {kind: Region(*place) for kind, place in self._pages.places().items()}
 
     def lend(self) -> tuple[list[int], bytes]:
         return self._pages.lend()

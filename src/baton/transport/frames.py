@@ -90,6 +90,9 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        if self.closed.is_set():
+            transport.abort()
+            return
         transport.write(bytes(self._unsent))
         self._unsent.clear()
 

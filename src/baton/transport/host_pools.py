@@ -11,7 +11,7 @@ import numpy as np
 
 from baton.core.state import Kind
 from baton.transport.frames import receive_into
-from baton.transport.pages import Page
+from baton.transport.pages import Page, Region
 
 # The event loop gets a turn after this much, so a large copy delays no step and no message.
 _SLICE_BYTES = 1 << 20
@@ -37,6 +37,12 @@ class HostPools:
     async def receive(self, sock: socket.socket, pages: Sequence[Page]) -> None:
         for kind, page in pages:
             await receive_into(sock, self.memory[kind].unit(page))
+
+    def regions(self) -> dict[Kind, Region]:
+        return {
+            kind: Region(np.frombuffer(pool.data, np.uint8).ctypes.data, len(pool.data), pool.unit_bytes, None)
+            for kind, pool in self.memory.items()
+        }
 
     def lend(self) -> tuple[list[int], bytes]:
         return [self.memory[kind].fd for kind in sorted(self.memory)], b""

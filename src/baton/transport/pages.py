@@ -1,12 +1,13 @@
 """Copies pages from one worker to another. The receiver pulls, and only the receiver writes into its own pages.
 
 Over TCP the sender streams the pages out of its pools. On one host it lends the pools themselves, and then only says
-where each page lies. Either way a cancelled copy has stopped writing by the time that its task ends.
+where each page lies, as it does for NIXL. A cancelled copy has stopped writing by the time that its task ends.
 """
 
+import asyncio
 import socket
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from baton.core.state import Kind, Unit
 from baton.transport.frames import receive_fds, receive_frame, send_frame
@@ -15,6 +16,16 @@ from baton.transport.frames import receive_fds, receive_frame, send_frame
 Locate = Callable[[str, list[Unit]], list[int] | None]
 # A page or slot, by its pool and its id there.
 Page = tuple[Kind, int]
+T = TypeVar("T")
+
+
+class Region(NamedTuple):
+    """Where a pool lies."""
+
+    address: int
+    size_bytes: int
+    unit_bytes: int
+    gpu: int | None
 
 
 class Pools(Protocol):
@@ -23,6 +34,8 @@ class Pools(Protocol):
     async def send(self, sock: socket.socket, pages: Sequence[Page]) -> None: ...
 
     async def receive(self, sock: socket.socket, pages: Sequence[Page]) -> None: ...
+
+    def regions(self) -> dict[Kind, Region]: ...
 
     def lend(self) -> tuple[list[int], bytes]:
         """File descriptors and handles for `borrow`."""
@@ -34,35 +47,88 @@ class Pools(Protocol):
         """Each page is its pool, its id in `lent` and its id here."""
 
 
-async def serve_pages(sock: socket.socket, pools: Pools, locate: Locate, *, lend: bool) -> None:
-    """Answers one reader until it hangs up."""
-    if lend:
-        fds, handles = pools.lend()
+class Way(Protocol):
+    """One way to move pages, over a connection that the two workers keep for it."""
+
+    async def offer(self, sock: socket.socket) -> None:
+        """What the sender does first."""
+
+    async def accept(self, sock: socket.socket) -> Any:
+        """What the receiver does first. The result goes to each `fetch`."""
+
+    async def provide(self, sock: socket.socket, pages: Sequence[Page]) -> None: ...
+
+    async def fetch(self, sock: socket.socket, accepted: Any, pages: Sequence[tuple[Kind, int, int]]) -> None:
+        """Each page is its pool, its id at the sender and its id here."""
+
+
+class Streaming(NamedTuple):
+    pools: Pools
+
+    async def offer(self, sock: socket.socket) -> None:
+        pass
+
+    async def accept(self, sock: socket.socket) -> None:
+        pass
+
+    async def provide(self, sock: socket.socket, pages: Sequence[Page]) -> None:
+        await self.pools.send(sock, pages)
+
+    async def fetch(self, sock: socket.socket, accepted: None, pages: Sequence[tuple[Kind, int, int]]) -> None:
+        await self.pools.receive(sock, [(kind, destination) for kind, _, destination in pages])
+
+
+class Lending(NamedTuple):
+    pools: Pools
+
+    async def offer(self, sock: socket.socket) -> None:
+        fds, handles = self.pools.lend()
         await send_frame(sock, (len(fds), handles))
         if fds:
             socket.send_fds(sock, [b"."], fds)
+
+    async def accept(self, sock: socket.socket) -> Any:
+        count, handles = await receive_frame(sock, tuple[int, bytes])
+        return await self.pools.borrow(await receive_fds(sock, count) if count else [], handles)
+
+    async def provide(self, sock: socket.socket, pages: Sequence[Page]) -> None:
+        pass
+
+    async def fetch(self, sock: socket.socket, accepted: Any, pages: Sequence[tuple[Kind, int, int]]) -> None:
+        await self.pools.copy(accepted, pages)
+
+
+async def serve_pages(sock: socket.socket, way: Way, locate: Locate) -> None:
+    """Answers one reader until it hangs up."""
+    await way.offer(sock)
     while True:
         transfer, units = await receive_frame(sock, tuple[str, list[Unit]])
         sources = locate(transfer, units)
         await send_frame(sock, sources)
-        if sources is not None and not lend:
-            await pools.send(sock, [(kind, source) for (kind, _), source in zip(units, sources, strict=True)])
-
-
-async def borrow_pools(sock: socket.socket, pools: Pools) -> Any:
-    count, handles = await receive_frame(sock, tuple[int, bytes])
-    return await pools.borrow(await receive_fds(sock, count) if count else [], handles)
+        if sources is not None:
+            await way.provide(sock, [(kind, source) for (kind, _), source in zip(units, sources, strict=True)])
 
 
 async def pull_pages(
-    sock: socket.socket, lent: Any, pools: Pools, transfer: str, units: list[Unit], destinations: list[int]
+    sock: socket.socket, way: Way, accepted: Any, transfer: str, units: list[Unit], destinations: list[int]
 ) -> None:
     await send_frame(sock, (transfer, units))
     sources = await receive_frame(sock, list[int] | None)
     if sources is None:
         raise ConnectionError("it no longer holds the pages")
-    kinds = [kind for kind, _ in units]
-    if lent is None:
-        await pools.receive(sock, list(zip(kinds, destinations, strict=True)))
-    else:
-        await pools.copy(lent, list(zip(kinds, sources, destinations, strict=True)))
+    await way.fetch(sock, accepted, list(zip([kind for kind, _ in units], sources, destinations, strict=True)))
+
+
+async def to_its_end(work: Awaitable[T]) -> T:
+    """For work that cannot be stopped: a cancel takes effect only once it is over."""
+    task = asyncio.ensure_future(work)
+    cancelled = False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+    if cancelled:
+        task.exception()
+        raise asyncio.CancelledError
+    return task.result()

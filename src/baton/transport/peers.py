@@ -12,11 +12,13 @@ from baton.core.state import Unit
 from baton.handoff.messages import Peer, PeerMessage
 from baton.transport.frames import Link, receive_frame, send_frame
 from baton.transport.handshake import shake_hands
-from baton.transport.pages import Locate, Pools, borrow_pools, pull_pages, serve_pages
+from baton.transport.nixl_agent import NixlAgent
+from baton.transport.pages import Lending, Locate, Pools, Streaming, Way, pull_pages, serve_pages
+from baton.transport.sockets import accept_forever, connect, is_loopback, listen
 
-Transport = Literal["auto", "shm", "tcp"]
-_Purpose = Literal["messages", "stream pages", "lend pages"]
-_ACCEPT_RETRY_S = 0.5
+Transport = Literal["auto", "shm", "tcp", "nixl"]
+# What a connection is for: messages, or pages by one of the transports.
+_Purpose = Literal["messages", "shm", "tcp", "nixl"]
 # Each saves a copy its handshake, but may keep a mapping of the sender's pools.
 _MAX_IDLE_READERS = 4
 
@@ -24,8 +26,8 @@ _MAX_IDLE_READERS = 4
 @dataclass
 class _Contact:
     link: Link
-    # Connections for pages that no copy is using, each with the sender's pools if it lent them.
-    idle_readers: list[tuple[socket.socket, Any]] = field(default_factory=list)
+    # Connections for pages that no copy is using, each with its way and what that accepted.
+    idle_readers: list[tuple[socket.socket, Way, Any]] = field(default_factory=list)
 
 
 class Peers:
@@ -39,19 +41,23 @@ class Peers:
         on_message: Callable[[Peer, PeerMessage], object],
         on_lost: Callable[[str], object],
         locate: Locate,
+        host: str = "127.0.0.1",
+        port: int = 0,
     ) -> None:
         self._secret = secret
         self._transport = transport
-        self._pools = pools
+        self._ways: dict[_Purpose, Way] = {"tcp": Streaming(pools), "shm": Lending(pools)}
+        if transport == "nixl":
+            self._ways["nixl"] = NixlAgent(pools.regions(), loopback_only=is_loopback(host))
         self._on_message, self._on_lost, self._locate = on_message, on_lost, locate
         self._contacts: dict[str, _Contact] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # In the abstract namespace, which leaves no file behind.
         unix_address = f"\0baton-{secrets.token_hex(12)}"
-        tcp, unix = socket.create_server(("127.0.0.1", 0)), socket.create_server(unix_address, family=socket.AF_UNIX)
-        self.address = Peer(name, tcp.getsockname(), unix_address)
+        tcp, unix = listen(host, port), socket.create_server(unix_address, family=socket.AF_UNIX)
+        self.address = Peer(name, tcp.getsockname()[:2], unix_address)
         for listener in (tcp, unix):
-            self._spawn(self._accept(listener))
+            self._spawn(accept_forever(listener, lambda sock: self._spawn(self._answer(sock))))
 
     def send(self, peer: Peer, message: PeerMessage) -> None:
         """Never waits. If the message cannot be delivered, the peer is reported lost."""
@@ -65,9 +71,9 @@ class Peers:
         """Raises OSError if the pages did not all arrive."""
         if (contact := self._contacts.get(sender.name)) is None:
             raise ConnectionError("the link broke")
-        sock, borrowed = contact.idle_readers.pop() if contact.idle_readers else await self._dial(sender, True)
+        sock, way, accepted = contact.idle_readers.pop() if contact.idle_readers else await self._open_reader(sender)
         try:
-            await pull_pages(sock, borrowed, self._pools, transfer, units, destinations)
+            await pull_pages(sock, way, accepted, transfer, units, destinations)
         except BaseException:
             # Nothing says how much of the answer is still on its way.
             sock.close()
@@ -75,7 +81,7 @@ class Peers:
         if contact.link.closed.is_set() or len(contact.idle_readers) >= _MAX_IDLE_READERS:
             sock.close()
         else:
-            contact.idle_readers.append((sock, borrowed))
+            contact.idle_readers.append((sock, way, accepted))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -94,51 +100,48 @@ class Peers:
     async def _converse(self, peer: Peer, contact: _Contact, sock: socket.socket | None) -> None:
         try:
             with contextlib.suppress(OSError):
-                await contact.link.attach(sock or (await self._dial(peer, False))[0])
+                await contact.link.attach(sock or (await self._dial(peer, for_pages=False))[0])
                 await contact.link.closed.wait()
         finally:
             contact.link.close()
-            for reader, _ in contact.idle_readers:
+            for reader, *_ in contact.idle_readers:
                 reader.close()
         # When both sides dial at once, the later link takes the earlier one's place.
         if self._contacts.get(peer.name) is contact:
             del self._contacts[peer.name]
             self._on_lost(peer.name)
 
-    async def _dial(self, peer: Peer, for_pages: bool) -> tuple[socket.socket, Any]:
-        """With the peer's pools, if it lent them."""
-        if self._transport != "tcp":
-            try:
-                return await self._connect(socket.AF_UNIX, peer.unix_address, "lend pages" if for_pages else "messages")
-            except OSError:
-                if self._transport == "shm":
-                    raise
-        return await self._connect(socket.AF_INET, peer.tcp_address, "stream pages" if for_pages else "messages")
-
-    async def _connect(
-        self, family: socket.AddressFamily, address: Any, purpose: _Purpose
-    ) -> tuple[socket.socket, Any]:
-        if address is None:
-            raise ConnectionError("it has no such address")
-        sock = _prepared(socket.socket(family))
+    async def _open_reader(self, sender: Peer) -> tuple[socket.socket, Way, Any]:
+        sock, purpose = await self._dial(sender, for_pages=True)
         try:
-            await asyncio.get_running_loop().sock_connect(sock, address)
-            await shake_hands(sock, self._secret, dialled=True)
-            await send_frame(sock, (self.address.name, purpose))
-            return sock, await borrow_pools(sock, self._pools) if purpose == "lend pages" else None
+            return sock, self._ways[purpose], await self._ways[purpose].accept(sock)
         except BaseException:
             sock.close()
             raise
 
-    async def _accept(self, listener: socket.socket) -> None:
-        with _prepared(listener):
-            while True:
-                try:
-                    sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-                except OSError:
-                    await asyncio.sleep(_ACCEPT_RETRY_S)
-                else:
-                    self._spawn(self._answer(_prepared(sock)))
+    async def _dial(self, peer: Peer, *, for_pages: bool) -> tuple[socket.socket, _Purpose]:
+        if self._transport in ("auto", "shm"):
+            try:
+                return await self._connect(peer.unix_address, "shm" if for_pages else "messages")
+            except OSError:
+                if self._transport == "shm":
+                    raise
+        over_tcp: _Purpose = "nixl" if self._transport == "nixl" else "tcp"
+        return await self._connect(peer.tcp_address, over_tcp if for_pages else "messages")
+
+    async def _connect(
+        self, address: str | tuple[str, int] | None, purpose: _Purpose
+    ) -> tuple[socket.socket, _Purpose]:
+        if address is None:
+            raise ConnectionError("it has no such address")
+        sock = await connect(address)
+        try:
+            await shake_hands(sock, self._secret, dialled=True)
+            await send_frame(sock, (self.address.name, purpose))
+        except BaseException:
+            sock.close()
+            raise
+        return sock, purpose
 
     async def _answer(self, sock: socket.socket) -> None:
         # A device that fails raises RuntimeError. The reader sees the connection close, and goes elsewhere.
@@ -147,12 +150,5 @@ class Peers:
             name, purpose = await receive_frame(sock, tuple[str, _Purpose])
             if purpose == "messages":
                 await self._converse(Peer(name), self._add_contact(Peer(name)), socket.socket(fileno=sock.detach()))
-            else:
-                await serve_pages(sock, self._pools, self._locate, lend=purpose == "lend pages")
-
-
-def _prepared(sock: socket.socket) -> socket.socket:
-    sock.setblocking(False)
-    if sock.family != socket.AF_UNIX:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return sock
+            elif purpose in self._ways:
+                await serve_pages(sock, self._ways[purpose], self._locate)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from baton.core.state import Unit
 from baton.core.step import StepPlan
-from baton.handoff.control import Report
+from baton.handoff.control import Hello, Report
 from baton.handoff.messages import Peer, Send
 
 
@@ -51,6 +51,15 @@ class StopCopy(NamedTuple):
 
 class Warn(NamedTuple):
     text: str
+    # The attempt or transfer that it is about.
+    about: str = ""
+
+
+class Note(NamedTuple):
+    """A step in the life of an attempt or a transfer, for the request log."""
+
+    text: str
+    about: str
 
 
 class Exit(NamedTuple):
@@ -59,4 +68,5 @@ class Exit(NamedTuple):
     reason: str
 
 
-Action = Report | Send | RunStep | InterruptStep | CompileGrammar | StopCompiling | StartCopy | StopCopy | Warn | Exit
+_Work = RunStep | InterruptStep | CompileGrammar | StopCompiling | StartCopy | StopCopy
+Action = Hello | Report | Send | _Work | Warn | Note | Exit

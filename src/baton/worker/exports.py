@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Iterable
 
-from baton.cache.pool import Key
+from baton.core.keys import Key
 from baton.core.request import Request
 from baton.core.state import Unit
 from baton.handoff.messages import Peer, Prefill, Send, ToSender, mismatch
 from baton.handoff.sender import Compute, Free, Sender, SenderEffect
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Sequence
-from baton.worker.actions import Action
+from baton.worker.actions import Action, Note
 from baton.worker.config import WorkerConfig
 
 _REMEMBERED_DECLINES = 1024
@@ -62,6 +62,7 @@ class Exports:
                     self._compute(prefill)
                 case Free(transfer):
                     if sequence := self._scheduler.sequences.get(transfer):
+                        self._actions.append(Note(f"export freed at {sequence.computed} tokens", transfer))
                         self._scheduler.end(sequence)
 
     def _compute(self, prefill: Prefill) -> None:
@@ -73,6 +74,7 @@ class Exports:
             self._carry_out(self.sender.fail(prefill.transfer, problem))
             return
         request = Request(prefill.tokens, report_from=length, max_length=length, cache_salt=prefill.cache_salt)
+        self._actions.append(Note(f"export of {length - 1} tokens asked for", prefill.transfer))
         sequence = self._scheduler.add(prefill.transfer, request)
         if self._should_decline(sequence, prefill.receiver_hit):
             self._carry_out(self.sender.fail(prefill.transfer, "its receiver has far more cached", declined=True))

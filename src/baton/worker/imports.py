@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from baton.cache.holds import Pin
 from baton.core.state import Unit
-from baton.handoff.control import SenderInfo
+from baton.handoff.control import Output, SenderInfo
 from baton.handoff.messages import Peer, Prefill, Send, ToReceiver
-from baton.handoff.receiver import Arrived, Failed, Pull, Receiver, ReceiverEffect
+from baton.handoff.receiver import Arrived, Computed, Failed, Pull, Receiver, ReceiverEffect
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Sequence
-from baton.worker.actions import Action, StartCopy, StopCopy, Warn
+from baton.worker.actions import Action, Note, StartCopy, StopCopy, Warn
 from baton.worker.config import WorkerConfig
 
 # Bounds what one request can cost, should it be what makes its senders fail.
@@ -21,12 +21,15 @@ _MOST_SENDERS_TRIED = 3
 @dataclass(slots=True)
 class _Offer:
     preferred: str | None
+    lender: SenderInfo | None
     # By incarnation, so that a restarted worker counts as new.
     tried: set[str] = field(default_factory=set)
 
 
 class Imports:
-    def __init__(self, name: str, config: WorkerConfig, scheduler: Scheduler, actions: list[Action]) -> None:
+    def __init__(
+        self, name: str, config: WorkerConfig, scheduler: Scheduler, actions: list[Action], outputs: list[Output]
+    ) -> None:
         self.receiver = Receiver(config.spec, config.patience)
         # By transfer. A pin outlives its transfer for as long as the copy cannot be stopped: that is the quarantine.
         self.pins: dict[str, Pin] = {}
@@ -34,7 +37,7 @@ class Imports:
         self._name = name
         self._config = config
         self._scheduler = scheduler
-        self._actions = actions
+        self._actions, self._outputs = actions, outputs
         self._senders: dict[str, SenderInfo] = {}
         self._offers: dict[Sequence, _Offer] = {}
         self._transfer_of: dict[Sequence, str] = {}
@@ -46,9 +49,9 @@ class Imports:
         for sequence in self._offers:
             self._refresh(sequence)
 
-    def offer(self, sequence: Sequence, preferred: str | None) -> None:
+    def offer(self, sequence: Sequence, preferred: str | None, lender: SenderInfo | None) -> None:
         """Lets the sequence be prefilled by whichever sender there is when its turn comes."""
-        self._offers[sequence] = _Offer(preferred)
+        self._offers[sequence] = _Offer(preferred, lender)
         self._refresh(sequence)
 
     def withdraw(self, sequence: Sequence) -> None:
@@ -60,6 +63,8 @@ class Imports:
         transfer, sender = f"{sequence.id}/{self._name}/{next(self._tries)}", self._next_sender(sequence)
         assert sender
         self._transfer_of[sequence], self._sequence_of[transfer] = transfer, sequence
+        self._outputs.append(Output(sequence.id, sender=sender.name))
+        self._actions.append(Note(f"import from {sender.name} begun", transfer))
         receiver_hit = own_hit if self._config.max_local_prefill else 0
         tokens, salt = list(sequence.tokens), sequence.request.cache_salt
         prefill = Prefill(transfer, tokens, self._config.fingerprint, receiver_hit, salt)
@@ -94,9 +99,13 @@ class Imports:
                     self._actions.append(effect)
                 case Pull():
                     self._pull(effect)
+                case Computed(transfer, sender):
+                    self._outputs.append(Output(self._sequence_of[transfer].id, phase="transfer", sender=sender.name))
                 case Arrived(transfer, cached_tokens):
                     self.arrived += 1
                     sequence = self._close(transfer)
+                    self._outputs.append(Output(sequence.id, phase="decode"))
+                    self._actions.append(Note("import confirmed", transfer))
                     sequence.cached_tokens = cached_tokens
                     self._scheduler.fulfil(sequence)
                     self.withdraw(sequence)
@@ -104,7 +113,8 @@ class Imports:
                     sequence = self._close(transfer)
                     if reason is not None:
                         self.failed += 1
-                        self._actions.append(Warn(f"request {sequence.id} will be prefilled elsewhere: {reason}"))
+                        self._actions.append(Warn(f"it will be prefilled elsewhere: {reason}", transfer))
+                    self._outputs.append(Output(sequence.id, phase="queued"))
                     self._offers[sequence].tried.add(sender.name)
                     self._refresh(sequence)
                     self._scheduler.requeue(sequence)
@@ -116,7 +126,8 @@ class Imports:
         offer = self._offers[sequence]
         if len(offer.tried) >= _MOST_SENDERS_TRIED:
             return None
-        for _, sender in sorted(self._senders.items(), key=lambda item: item[0] != offer.preferred):
+        ranked = sorted(self._senders, key=lambda worker: worker != offer.preferred)
+        for sender in filter(None, [offer.lender, *map(self._senders.get, ranked)]):
             if sender.peer.name not in offer.tried and sender.max_length >= len(sequence.tokens):
                 return sender.peer
         return None

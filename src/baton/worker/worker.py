@@ -3,12 +3,24 @@
 from baton.cache.cache import Cache
 from baton.core.request import FinishReason
 from baton.core.step import Constraint, StepResult
-from baton.handoff.control import Cancel, Counters, Output, PoolStatus, Report, Senders, Submit, ToWorker, WorkerStatus
+from baton.handoff.control import (
+    Cancel,
+    Counters,
+    Greet,
+    Hello,
+    Output,
+    PoolStatus,
+    Report,
+    Senders,
+    Submit,
+    ToWorker,
+    WorkerStatus,
+)
 from baton.handoff.messages import Peer, PeerMessage, ToSender
 from baton.scheduler.pacing import Pacer
 from baton.scheduler.scheduler import Outcome, Scheduler
 from baton.scheduler.sequence import Sequence
-from baton.worker.actions import Action, CompileGrammar, Exit, InterruptStep, RunStep, StopCompiling, Warn
+from baton.worker.actions import Action, CompileGrammar, Exit, InterruptStep, Note, RunStep, StopCompiling, Warn
 from baton.worker.config import WorkerConfig
 from baton.worker.exports import Exports
 from baton.worker.imports import Imports
@@ -16,18 +28,20 @@ from baton.worker.watchdog import Verdict, Watchdog
 
 
 class Worker:
-    def __init__(self, name: str, config: WorkerConfig) -> None:
-        self.config = config
+    def __init__(self, peer: Peer, config: WorkerConfig, hardware: str = "") -> None:
+        self.config, self.peer, self._hardware = config, peer, hardware
         cache = Cache(config.spec, config.pool_sizes, config.prefix_caching)
         self._pacer = Pacer(config.target_step_s, config.tokens_per_doubling)
         self.scheduler = Scheduler(
             cache, config.max_sequences, config.step_tokens, self._pacer, config.speculative_tokens
         )
         self._actions: list[Action] = []
-        self.imports = Imports(name, config, self.scheduler, self._actions)
+        self._outputs: list[Output] = []
+        self.imports = Imports(peer.name, config, self.scheduler, self._actions, self._outputs)
         self.exports = Exports(config, self.scheduler, self._actions)
         self._watchdog = Watchdog(config.watchdog_s)
-        self._outputs: list[Output] = []
+        self._index = cache.scarcest_pool
+        self._key_changes = self._index.journal = {}
         # Requests whose grammar is being compiled. They take no place in the queue, so they hold up nobody.
         self._compiling: dict[str, Submit] = {}
         self._deferred_cancels: set[Sequence] = set()
@@ -46,6 +60,8 @@ class Worker:
             self.imports.set_senders(message.senders)
         elif isinstance(message, Cancel):
             self._cancel(message.attempt)
+        elif isinstance(message, Greet):
+            self._forget_router()
         else:
             self._reported = None
         return self._settle(now)
@@ -114,11 +130,29 @@ class Worker:
         )
         running = len(scheduler.sequences) - scheduler.waiting_count
         waiting = scheduler.waiting_count + len(self._compiling)
-        return WorkerStatus(self._watchdog.stuck, running, waiting, pools, counters)
+        return WorkerStatus(self._watchdog.stuck, running, waiting, pools, counters, len(sender.exports))
+
+    def hello(self) -> Hello:
+        config, keys = self.config, self._index.published_keys()
+        limits = config.max_length, config.max_sequences
+        return Hello(
+            self.peer, config.fingerprint, *limits, self.status(), keys, config.spec.page_tokens, self._hardware
+        )
 
     def audit(self) -> None:
         """Raises AssertionError unless every held page and slot has a live owner and every pool adds up."""
         self.scheduler.cache.audit([*self.scheduler.holdings(), *self.imports.pins.values()])
+
+    def _forget_router(self) -> None:
+        """Exports go on: they belong to their receivers."""
+        for attempt in list(self._compiling):
+            self._cancel(attempt)
+        for sequence in [one for one in self.scheduler.sequences.values() if not one.yields_snapshot]:
+            self._end(sequence, "cancelled")
+        self.imports.set_senders({})
+        self._outputs.clear()
+        self._reported = None
+        self._actions.append(self.hello())
 
     def _submit(self, submit: Submit) -> None:
         request = submit.request
@@ -136,7 +170,7 @@ class Worker:
         sequence = self.scheduler.add(submit.attempt, request)
         # Logits are not part of a snapshot, so a prompt is scored where it is computed.
         if submit.may_hand_off and request.report_from >= len(request.tokens):
-            self.imports.offer(sequence, submit.preferred_sender)
+            self.imports.offer(sequence, submit.preferred_sender, submit.lender)
         return sequence
 
     def _cancel(self, attempt: str) -> None:
@@ -198,7 +232,7 @@ class Worker:
             return
         pools = ", ".join(f"{kind} {pool.used}/{pool.total}" for kind, pool in scheduler.cache.pools.items())
         reason = f"it blocked the worker, which made {stall} ({len(blocker.tokens)} tokens; pools held: {pools})"
-        self._actions.append(Warn(f"request {blocker.id} is cancelled: {reason}"))
+        self._actions.append(Warn(f"cancelled: {reason}", blocker.id))
         if blocker.yields_snapshot:
             self.exports.fail(blocker, reason)
         else:
@@ -211,11 +245,14 @@ class Worker:
                 self.exports.fail(sequence, "it was preempted")
             else:
                 self.imports.abandon(sequence)
+                self._outputs.append(Output(sequence.id, phase="queued"))
+        importing = {sequence for sequence, _, _ in schedule.reserved}
         for sequence in schedule.admitted:
             if sequence.yields_snapshot:
                 self.exports.advanced(sequence)
-            else:
+            elif sequence not in importing:
                 self._outputs.append(Output(sequence.id))
+                self._actions.append(Note(f"admitted with {sequence.computed} tokens cached", sequence.id))
         for sequence, missing, hit in schedule.reserved:
             self.imports.begin(sequence, missing, hit, now)
         if schedule.plan:
@@ -231,9 +268,12 @@ class Worker:
             self._actions.append(RunStep(plan))
         actions = self._actions[:]
         self._actions.clear()
-        if (status := self.status()) != self._reported or self._outputs:
+        if (status := self.status()) != self._reported or self._outputs or self._key_changes:
             # First, so that the router hears of an export's end before any token that follows from it, and of an
-            # admission before the step that may kill the worker.
-            actions.insert(0, Report(self._outputs, status))
-            self._outputs, self._reported = [], status
+            # admission before the step that may kill the worker. Only a hello goes before it.
+            place = next((index + 1 for index, action in enumerate(actions) if isinstance(action, Hello)), 0)
+            actions.insert(place, Report(self._outputs[:], status, dict(self._key_changes)))
+            self._reported = status
+            self._outputs.clear()
+            self._key_changes.clear()
         return actions

@@ -43,6 +43,11 @@ class DevicePages:
             arrived = torch.from_numpy(staged).to(self._device, non_blocking=True)
             self._ops.copy_units(arrived, None, self._pools[pool], self._ids(ids))
 
+    def places(self) -> dict[Pool, tuple[int, int, int, int | None]]:
+        """For each pool: its address, its size, that of a unit, and its GPU."""
+        gpu = self._device.index if self._on_gpu else None
+        return {pool: (one.data_ptr(), one.numel(), one.shape[1], gpu) for pool, one in self._pools.items()}
+
     def lend(self) -> tuple[list[int], bytes]:
         """File descriptors and handles, with which another process on this host can map the pools."""
         if not self._on_gpu:

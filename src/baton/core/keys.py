@@ -3,7 +3,8 @@
 from array import array
 from hashlib import blake2b
 
-from baton.cache.pool import Key
+# Names the state after a prefix of tokens.
+Key = bytes
 
 
 def extend_keys(keys: list[Key], tokens: list[int], length: int, page_tokens: int, salt: bytes) -> None:

@@ -1,0 +1,36 @@
+"""What the API needs of whatever stands behind it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+from baton.core.request import Request, Update
+from baton.text.prompts import Prompter
+
+
+class Engine(Protocol):
+    # Its limits may change as workers come and go.
+    prompter: Prompter
+
+    def submit(
+        self, requests: Sequence[Request], on_update: Callable[[Update], object], label: str, ticket: str | None
+    ) -> list[str]:
+        """Takes all of them and returns their ids, or raises. `on_update` may be called before this returns."""
+
+    def cancel(self, request_id: str, *, answered: bool = False) -> None: ...
+
+    def issue_ticket(self, request: Request, local_host: str) -> str | None:
+        """With it, another server can fetch this prompt's state. `local_host` is an address that reaches this one."""
+
+    def change_worker(
+        self, worker: str, role: Literal["prefill", "decode", "both"] | None, draining: bool | None
+    ) -> dict[str, Any]: ...
+
+    def healthy(self) -> bool: ...
+
+    def status(self) -> dict[str, Any]: ...
+
+    def load(self) -> int: ...
+
+    def metrics(self) -> bytes: ...
+
+    def activity(self) -> dict[str, Any]: ...

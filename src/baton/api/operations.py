@@ -1,0 +1,74 @@
+"""The routes for operators: probes, metrics, the status page, and changes to workers."""
+
+from functools import partial
+from importlib.resources import files
+from typing import Literal
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from baton.api.bodies import Body, read_body
+from baton.api.engine import Engine
+from baton.api.http import json_response
+from baton.core.errors import InvalidRequestError, UnavailableError
+
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/style.css": ("style.css", "text/css"),
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("main", "dom", "charts", "tables", "chat")},
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class WorkerChange(Body, kw_only=True):
+    role: Literal["prefill", "decode", "both"] | None = None
+    draining: bool | None = None
+
+
+class Operations:
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine, self._model_name = engine, model_name
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/health", self._health),
+            Route("/status", self._status),
+            Route("/activity", self._activity),
+            Route("/metrics", self._metrics),
+            Route("/get_load", self._load),
+            Route("/workers/{worker}", self._change_worker, methods=["PATCH"]),
+            *(Route(path, partial(_page_file, *file)) for path, file in PAGE_FILES.items()),
+        ]
+
+    async def _health(self, request: Request) -> Response:
+        if not self._engine.healthy():
+            raise UnavailableError("no worker is making progress")
+        return json_response({"status": "ok"})
+
+    async def _status(self, request: Request) -> Response:
+        return json_response({"model": self._model_name, **self._engine.status()})
+
+    async def _activity(self, request: Request) -> Response:
+        return json_response(self._engine.activity())
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(self._engine.metrics(), media_type="text/plain; version=0.0.4")
+
+    async def _load(self, request: Request) -> Response:
+        return json_response({"load": self._engine.load()})
+
+    async def _change_worker(self, request: Request) -> Response:
+        """PATCH, because no page on another site can make a browser send one."""
+        change = await read_body(request, WorkerChange)
+        if change.role is None and change.draining is None:
+            raise InvalidRequestError("give role, draining or both")
+        return json_response(self._engine.change_worker(request.path_params["worker"], change.role, change.draining))
+
+
+async def _page_file(name: str, media_type: str, request: Request) -> Response:
+    return Response(files("baton.api").joinpath("page", name).read_bytes(), 200, _PAGE_HEADERS, media_type)

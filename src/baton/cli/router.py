@@ -1,0 +1,28 @@
+"""Serve the API for workers that are started separately."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+from baton.cli.serving import Http, add_http_flags, add_log_flags, add_model, begin
+from baton.serve.options import Options, add_options
+from baton.serve.secret import cluster_secret
+
+_OPTIONS = {"chat_template", "max_model_len", "max_waiting", "lease_seconds"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    add_model(parser)
+    add_http_flags(parser)
+    add_log_flags(parser)
+    add_options(parser, _OPTIONS.__contains__)
+
+
+def run(model: str, log_format: str, enable_log_requests: bool, **arguments: Any) -> None:
+    http, options = Http.take_from(arguments, model), Options(**arguments)
+    begin(log_format, enable_log_requests)
+
+    from baton.serve.cluster_engine import ClusterEngine
+
+    http.serve(partial(ClusterEngine, model, options, cluster_secret(must_be_shared=True), http.names[0]))

@@ -1,0 +1,101 @@
+"""Run one worker, and join it to a router."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import signal
+import socket
+from typing import TYPE_CHECKING, Any
+
+from baton.cli.serving import add_log_flags, add_model, begin, check_port
+from baton.core.errors import StartupError
+from baton.handoff.control import Role
+from baton.serve.options import Options, add_options
+from baton.serve.secret import cluster_secret
+from baton.transport.joining import RouterAddress
+from baton.transport.sockets import is_loopback, listen
+
+if TYPE_CHECKING:
+    from baton.serve.remote_worker import RemoteWorker
+
+_NOT_OPTIONS = {"prefill", "decode", "prefill_args", "decode_args", "chat_template", "max_waiting"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    add_model(parser)
+    add = parser.add_argument
+    add("--router", required=True, metavar="URL", help="where `baton router` listens")
+    add("--role", choices=("prefill", "decode", "both"), default="both", help="(default: %(default)s)")
+    add("--name", help="its id in the cluster (default: its role, host name and process id)")
+    add("--host", help="where other workers reach it (default: the address from which it reaches the router)")
+    add("--port", type=int, default=0, help="the port for other workers (default: any)")
+    add("--health-port", type=int, metavar="PORT", help="for probes: /health is 200 while it is joined, /live always")
+    add_log_flags(parser)
+    add_options(parser, lambda name: name not in _NOT_OPTIONS)
+
+
+def run(
+    model: str,
+    router: str,
+    role: Role,
+    name: str | None,
+    host: str | None,
+    port: int,
+    health_port: int | None,
+    log_format: str,
+    enable_log_requests: bool,
+    **arguments: Any,
+) -> None:
+    options, address = Options(**arguments), RouterAddress.parse(router)
+    name = f"{role}-{socket.gethostname()}-{os.getpid()}" if name is None else name
+    if not re.fullmatch(r"[\w.-]{1,200}", name, re.ASCII):
+        raise StartupError(f"--name must be 1 to 200 letters, digits, dots, dashes or underscores, not {name!r}")
+    if host is None:
+        host = address.host if is_loopback(address.host) else ""
+    # Tried now, so that a mistake shows before the model loads.
+    _listen("--port", host, port).close()
+    health = None if health_port is None else _listen("--health-port", host, health_port)
+    begin(log_format, enable_log_requests)
+
+    import uvloop
+
+    from baton.serve.remote_worker import RemoteWorker
+    from baton.serve.setup import Wiring
+
+    wiring = Wiring(cluster_secret(must_be_shared=True), host, port, log_format, enable_log_requests)
+    worker = RemoteWorker(model, options, name, role, address, wiring)
+    for line in worker.deployment.describe():
+        logging.getLogger("baton").info(line)
+    uvloop.run(_run_until_signal(worker, health))
+
+
+def _listen(flag: str, host: str, port: int) -> socket.socket:
+    check_port(flag, port)
+    try:
+        return listen(host, port)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {host}:{port}: {error}; choose another --host or {flag}") from error
+
+
+async def _run_until_signal(worker: "RemoteWorker", health: socket.socket | None) -> None:
+    running = asyncio.create_task(worker.run())
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signal_number, running.cancel)
+    async with contextlib.AsyncExitStack() as stack:
+        if health:
+            from aiohttp import web
+
+            async def answer(request: web.BaseRequest) -> web.Response:
+                joined = worker.joined.is_set()
+                return web.json_response({"joined": joined}, status=200 if joined or request.path == "/live" else 503)
+
+            runner = web.ServerRunner(web.Server(answer, access_log=None), shutdown_timeout=0.1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, health).start()
+        with contextlib.suppress(asyncio.CancelledError):
+            await running

@@ -1,0 +1,77 @@
+"""An engine whose workers are processes of its own."""
+
+import asyncio
+from functools import partial
+from typing import Any, Self
+
+from baton.handoff.control import Counters, Hello, PoolStatus, Report
+from baton.serve.deployment import prepare
+from baton.serve.engine import Engine
+from baton.serve.options import Options
+from baton.serve.setup import Wiring
+from baton.serve.supervisor import Supervisor, early_processes
+
+_SETUP_SENT_S = 0.05
+
+
+class LocalEngine(Engine):
+    """Loads the model when it is made. Make it on the thread that runs its loop: the workers die with that thread."""
+
+    def __init__(self, model: str, options: Options, wiring: Wiring, model_name: str) -> None:
+        with early_processes(len(options.workers())) as self._processes:
+            self._deployment = prepare(model, options, options.workers(), wiring)
+        super().__init__(self._deployment.front, options, wiring.secret, model_name)
+        self._supervisors: dict[str, Supervisor] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        for setup, process in zip(self._deployment.workers, self._processes, strict=True):
+            callbacks = partial(self._from_worker, setup.id), partial(self._leave, setup.id)
+            self._supervisors[setup.id] = Supervisor(setup, self._deployment.weights.fd, process, *callbacks)
+        self._links.update(self._supervisors)
+        self._tasks = [asyncio.create_task(supervisor.run()) for supervisor in self._supervisors.values()]
+        try:
+            # Once the workers have their setups, so that it overlaps with their start.
+            await asyncio.sleep(_SETUP_SENT_S)
+            self.prompter.compiler.index_vocabulary()
+            await asyncio.gather(*(supervisor.first_boot for supervisor in self._supervisors.values()))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._most_rows = self._router.decode_rows
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.abort_requests()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def describe(self) -> list[str]:
+        return self._deployment.describe()
+
+    def _worker_statuses(self) -> list[dict[str, Any]]:
+        return [self._status_of(one) | {"restarts": one.restarts} for one in self._supervisors.values()]
+
+    def _status_of(self, supervisor: Supervisor) -> dict[str, Any]:
+        setup, process = supervisor.setup, supervisor.process
+        if member := self._router.members.get(setup.id):
+            return self._member_status(member)
+        return {
+            "id": setup.id,
+            "role": self._roles.get(setup.id, setup.role),
+            "pid": process.pid if process else None,
+            "host": None,
+            "hardware": None,
+            "state": "starting",
+            "running": 0,
+            "waiting": 0,
+            "pools": {kind: PoolStatus(total, 0, 0, 0) for kind, total in setup.config.pool_sizes.items()},
+            "counters": Counters(),
+        }
+
+    def _from_worker(self, worker: str, message: Hello | Report) -> None:
+        if isinstance(message, Hello):
+            self._join(worker, self._supervisors[worker].setup.role, message)
+        else:
+            self._report(worker, message)

@@ -1,0 +1,103 @@
+"""`/metrics`. A name that begins with `vllm:` means what it means there, so gateways and dashboards carry over."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton.handoff.control import Phase
+from baton.router.records import Member
+from baton.router.router import Router
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
+# By the field of `Counters`.
+_WORKER_COUNTERS = {
+    "preemptions": ("vllm:num_preemptions", "Sequences that lost their state and were computed again."),
+    "drafted_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens that speculation guessed."),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Guesses that were right."),
+    "prefill_tokens": ("baton:prefill_tokens", "Prompt or recomputed tokens that ran through the model."),
+    "handoffs_in": ("baton:handoffs_in", "Imports that were confirmed."),
+    "handoffs_out": ("baton:handoffs_out", "Exports that were confirmed."),
+    "handoffs_failed": ("baton:handoffs_failed", "Imports that failed over."),
+    "handoff_bytes": ("baton:handoff_bytes", "Bytes of state pulled from other workers."),
+    "leases_expired": ("baton:leases_expired", "Exports that were freed because their receiver fell silent."),
+}
+
+
+class Metrics:
+    def __init__(self, model: str, router: Router) -> None:
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Workers(model, router))
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, ["model_name", *labels], registry=registry)
+
+        def seconds(name: str, text: str) -> Callable[[float], None]:
+            buckets = [round(bound, 4) for bound in _SECONDS]
+            return Histogram(name, text, ["model_name"], registry=registry, buckets=buckets).labels(model).observe
+
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of requests that began.").labels(model).inc
+        self.output_tokens = counter("vllm:generation_tokens", "Tokens that were generated.").labels(model).inc
+        self.looked_up = counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.").labels(model).inc
+        self.cached_tokens = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.").labels(model).inc
+        endings = counter("vllm:request_success", "Requests that ended.", "finished_reason")
+        self.endings = {one: endings.labels(model, one) for one in ("stop", "length", "abort", "error")}
+        cancellations = counter("baton:cancellations", "Requests whose client hung up, by where they were.", "phase")
+        self.cancellations = {phase: cancellations.labels(model, phase) for phase in get_args(Phase)}
+        self.first_token_s = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.gap_s = seconds("vllm:inter_token_latency_seconds", "Between two pieces of a reply.")
+        self.total_s = seconds("vllm:e2e_request_latency_seconds", "From arrival to the end.")
+        self.phase_s: dict[Phase, Callable[[float], None]] = {
+            "queued": seconds("vllm:request_queue_time_seconds", "A request's time in the queue."),
+            "prefill": seconds("vllm:request_prefill_time_seconds", "A request's time in prefill."),
+            "transfer": seconds("baton:handoff_seconds", "From the end of a remote prefill until its confirmation."),
+            "decode": seconds("vllm:request_decode_time_seconds", "A request's time in decode."),
+        }
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _Workers(Collector):
+    """From the workers' last reports, so a scrape never waits for one."""
+
+    def __init__(self, model: str, router: Router) -> None:
+        self._model, self._router = model, router
+
+    def collect(self) -> Iterator[Metric]:
+        members = self._router.members.values()
+        waiting = self._router.waiting_count
+        yield self._gauge("vllm:num_requests_running", "Requests that hold state.", len(self._router.jobs) - waiting)
+        yield self._gauge("vllm:num_requests_waiting", "Requests in a queue.", waiting)
+        yield self._gauge("vllm:kv_cache_usage_perc", "The held share of the fullest kind of pool.", _usage(members))
+        labels = ["model_name", "worker"]
+        for field, (name, text) in _WORKER_COUNTERS.items():
+            counter = CounterMetricFamily(name, text, labels=labels)
+            for member in members:
+                counter.add_metric([self._model, member.id], getattr(member.status.counters, field))
+            yield counter
+        ready = GaugeMetricFamily("baton:worker_ready", "1 if it is making progress.", labels=[*labels, "role"])
+        leases = GaugeMetricFamily("baton:leases", "Exports that are held for a receiver.", labels=labels)
+        units = GaugeMetricFamily("baton:pool_units", "Pages or slots.", labels=[*labels, "kind", "state"])
+        for member in members:
+            ready.add_metric([self._model, member.id, member.role], member.responsive)
+            leases.add_metric([self._model, member.id], member.status.leases)
+            for kind, pool in member.status.pools.items():
+                counts = {"used": pool.used, "cached": pool.cached, "free": pool.total - pool.used - pool.cached}
+                for state, count in counts.items():
+                    units.add_metric([self._model, member.id, kind, state], count)
+        yield from (ready, leases, units)
+
+    def _gauge(self, name: str, text: str, value: float) -> Metric:
+        gauge = GaugeMetricFamily(name, text, labels=["model_name"])
+        gauge.add_metric([self._model], value)
+        return gauge
+
+
+def _usage(members: Collection[Member]) -> float:
+    """Over the workers that decode, since their pools are what a new request waits for."""
+    pools = [one.status.pools for one in members if one.role != "prefill"] or [one.status.pools for one in members]
+    kinds = pools[0] if pools else ()
+    return max((sum(one[k].used for one in pools) / sum(one[k].total for one in pools) for k in kinds), default=0)

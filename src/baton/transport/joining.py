@@ -1,0 +1,86 @@
+"""How a worker on another host reaches its router: an HTTP upgrade, the handshake, and a request to join."""
+
+import asyncio
+import socket
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from baton.core.errors import StartupError
+from baton.handoff.control import Hello, Role
+from baton.transport.frames import receive_bytes, receive_frame, send_frame
+from baton.transport.handshake import RefusedError, shake_hands
+from baton.transport.sockets import connect
+
+UPGRADE_HEADER = b"upgrade", b"baton"
+SWITCHING = b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: baton\r\n\r\n"
+JOIN_DEADLINE_S = 10.0
+_MOST_HEADER_BYTES = 8192
+
+
+class Join(Struct, frozen=True):
+    worker: str
+    role: Role
+    # Tells a worker that dials again from another of the same name.
+    incarnation: str
+    hello: Hello
+
+
+class Verdict(Struct, frozen=True):
+    # Empty if the worker is now a member.
+    refusal: str = ""
+    may_retry: bool = False
+
+
+class RouterAddress(NamedTuple):
+    host: str
+    port: int
+    # Otherwise the port is for workers alone.
+    speaks_http: bool = True
+
+    @staticmethod
+    def parse(url: str) -> "RouterAddress":
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme != "http" or not parts.hostname or not parts.hostname.encode("idna"):
+                raise ValueError("give it as http://HOST:PORT")
+            return RouterAddress(parts.hostname, parts.port or 80)
+        except ValueError as error:
+            raise StartupError(f"--router {url!r} is not valid: {error}") from error
+
+
+async def reach_router(address: RouterAddress, secret: bytes) -> socket.socket:
+    """Raises RefusedError if trying again is no use, and otherwise OSError."""
+    sock = await connect((address.host, address.port))
+    try:
+        if address.speaks_http:
+            await _upgrade(sock, address)
+        await shake_hands(sock, secret, dialled=True)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def ask_to_join(sock: socket.socket, join: Join) -> None:
+    async with asyncio.timeout(JOIN_DEADLINE_S):
+        await send_frame(sock, join)
+        verdict = await receive_frame(sock, Verdict)
+    if verdict.refusal:
+        raise (ConnectionError if verdict.may_retry else RefusedError)(verdict.refusal)
+
+
+async def _upgrade(sock: socket.socket, address: RouterAddress) -> None:
+    host = f"[{address.host}]" if ":" in address.host else address.host.encode("idna").decode()
+    request = f"GET /cluster HTTP/1.1\r\nHost: {host}:{address.port}\r\nConnection: Upgrade\r\nUpgrade: baton\r\n\r\n"
+    head = b""
+    async with asyncio.timeout(JOIN_DEADLINE_S):
+        await asyncio.get_running_loop().sock_sendall(sock, request.encode())
+        # A byte at a time, because the handshake follows at once.
+        while not head.endswith(b"\r\n\r\n") and len(head) < _MOST_HEADER_BYTES:
+            head += await receive_bytes(sock, 1)
+    if (status := head[9:12]) != b"101":
+        # A proxy answers with a 5xx while the router behind it is down.
+        kind = ConnectionError if status.startswith(b"5") else RefusedError
+        raise kind(f"it is not a `baton router`: it answered {head.splitlines()[0][:60].decode('latin-1')!r}")

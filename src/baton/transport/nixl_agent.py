@@ -1,0 +1,130 @@
+"""Copies pages with NIXL, which uses RDMA where there is some.
+
+NIXL cannot cancel: bytes go on landing after a handle is released. So a copy ends only when NIXL says that it is done
+or that its peer is gone, and until then its pages stay held.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+
+from baton.core.state import Kind
+from baton.transport.frames import receive_frame, send_frame
+from baton.transport.pages import Page, Region, to_its_end
+
+T = TypeVar("T")
+# NIXL's own progress thread would burn a core for good, so both sides poll while a copy runs, and ever more rarely.
+_LONGEST_POLL_S, _POLL_GROWTH = 0.02, 0.02
+
+
+class Remote:
+    """Another worker's pools. NIXL forgets that worker when this is dropped."""
+
+    def __init__(self, name: str, regions: Mapping[Kind, Region]) -> None:
+        self.name, self.regions = name, regions
+
+
+class NixlAgent:
+    """All calls go through one thread: some of them block, and the agent has no lock of its own."""
+
+    def __init__(self, regions: Mapping[Kind, Region], *, loopback_only: bool) -> None:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
+        os.environ.setdefault("UCX_LOG_LEVEL", "error")
+        if loopback_only:
+            # UCX listens on every interface that it may use.
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        from nixl import nixl_agent, nixl_agent_config
+
+        logging.getLogger("nixl").setLevel(logging.ERROR)
+        self._regions = regions
+        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._remotes: weakref.WeakValueDictionary[bytes, Remote] = weakref.WeakValueDictionary()
+        self._agent: Any = nixl_agent(f"baton-{secrets.token_hex(8)}", nixl_agent_config(enable_prog_thread=False))
+        for region in regions.values():
+            self._agent.register_memory(
+                [(region.address, region.size_bytes, region.gpu or 0, "")], _memory_type(region)
+            )
+        self._description = msgspec.msgpack.encode((self._agent.get_agent_metadata(), regions))
+
+    async def offer(self, sock: socket.socket) -> None:
+        await send_frame(sock, self._description)
+
+    async def accept(self, sock: socket.socket) -> Remote:
+        description: bytes = await receive_frame(sock, bytes)
+
+        def add() -> Remote:
+            if (remote := self._remotes.get(description)) is None:
+                metadata, regions = msgspec.msgpack.decode(description, type=tuple[bytes, dict[Kind, Region]])
+                remote = self._remotes[description] = Remote(self._agent.add_remote_agent(metadata), regions)
+                weakref.finalize(remote, self._thread.submit, self._forget, description, remote.name).atexit = False
+            return remote
+
+        return await self._call(add)
+
+    async def fetch(self, sock: socket.socket, accepted: Remote, pages: Sequence[tuple[Kind, int, int]]) -> None:
+        await to_its_end(self._read(accepted, pages))
+        await send_frame(sock, None)
+
+    async def provide(self, sock: socket.socket, pages: Sequence[Page]) -> None:
+        """Over TCP, a read gets on only while its source polls. So it polls until the reader says that it is done."""
+        waiting = asyncio.ensure_future(receive_frame(sock, None))
+        try:
+            await self._poll(lambda: (self._agent.get_new_notifs(), waiting.done())[1])
+            waiting.result()
+        finally:
+            waiting.cancel()
+
+    async def _read(self, remote: Remote, pages: Sequence[tuple[Kind, int, int]]) -> None:
+        def start() -> Any:
+            into = self._descriptors(self._regions, [(kind, page) for kind, _, page in pages])
+            out_of = self._descriptors(remote.regions, [(kind, page) for kind, page, _ in pages])
+            handle = self._agent.initialize_xfer("READ", into, out_of, remote.name)
+            self._agent.transfer(handle)
+            return handle
+
+        def is_done() -> bool:
+            if (state := self._agent.check_xfer_state(handle)) == "ERR":
+                raise ConnectionError("the transfer broke")
+            return bool(state == "DONE")
+
+        handle = await self._call(start)
+        try:
+            await self._poll(is_done)
+        finally:
+            with contextlib.suppress(ConnectionError):
+                await self._call(handle.release)
+
+    async def _poll(self, is_done: Callable[[], bool]) -> None:
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        while not await self._call(is_done):  # noqa: ASYNC110
+            await asyncio.sleep(min(_LONGEST_POLL_S, _POLL_GROWTH * (loop.time() - began)))
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        # NIXL's errors have no base of their own.
+        except Exception as error:
+            raise ConnectionError(f"NIXL: {error}") from error
+
+    def _descriptors(self, regions: Mapping[Kind, Region], pages: Sequence[tuple[Kind, int]]) -> Any:
+        located = [(regions[kind], page) for kind, page in pages]
+        spans = [(one.address + page * one.unit_bytes, one.unit_bytes, one.gpu or 0) for one, page in located]
+        return self._agent.get_xfer_descs(spans, _memory_type(located[0][0]))
+
+    def _forget(self, description: bytes, name: str) -> None:
+        if description not in self._remotes:
+            self._agent.remove_remote_agent(name)
+
+
+def _memory_type(region: Region) -> str:
+    return "DRAM" if region.gpu is None else "VRAM"

@@ -1,0 +1,145 @@
+"""`baton router` and `baton worker`, started separately."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from support.checkpoints import edit_json
+from support.engines import Command, Server, counter, free_port, is_idle, random_prompt, wait_until, workers
+from support.networks import hosts, run
+
+LOGGED = "--log-format", "json", "--enable-log-requests"
+
+
+def worker(model, port, role, *flags, router_host="127.0.0.1", **settings):
+    flags = "--role", role, "--name", role, "--threads", 1, "--max-local-prefill", 0, *flags
+    return Command("worker", model, "--router", f"http://{router_host}:{port}", *flags, **settings)
+
+
+def wait_for(router, *names):
+    wait_until(lambda: sorted(workers(router)) == sorted(names), 60)
+
+
+def ask(server, seed, length=40):
+    return server.complete(random_prompt(length, seed), max_tokens=20, logprobs=1)
+
+
+@pytest.fixture(scope="module")
+def without_weights(tiny, tmp_path_factory):
+    return shutil.copytree(
+        tiny("gemma3"), tmp_path_factory.mktemp("front") / "m", ignore=lambda *_: ["model.safetensors"]
+    )
+
+
+def test_any_order_of_starts_and_stops(tiny, without_weights):
+    port, health = free_port(), f"http://127.0.0.1:{(health_port := free_port())}/health"
+    with (
+        worker(tiny("gemma3"), port, "decode", "--health-port", health_port, *LOGGED) as decode,
+        worker(tiny("gemma3"), port, "prefill", *LOGGED) as prefill,
+    ):
+        wait_until(lambda: "waiting for the router" in decode.log, 60)
+        assert (httpx.get(health).status_code, httpx.get(health.replace("health", "live")).status_code) == (503, 200)
+        with Server(without_weights, "--port", port, *LOGGED, command="router") as router:
+            wait_for(router, "prefill", "decode")
+            router.http.headers["X-Request-Id"] = "a/b@c"
+            right = ask(router, 0)
+            assert (counter(router, "prefill_tokens", "decode"), httpx.get(health).status_code) == (1, 200)
+            for process in (router, prefill, decode):
+                wait_until(
+                    lambda: any(json.loads(line).get("request_id") == "a/b@c" for line in process.log.splitlines())
+                )  # noqa: B023
+            pids = [one["pid"] for one in workers(router).values()]
+            with router.send(random_prompt(8), max_tokens=400, stream=True) as stream:
+                stream.recv(1)
+                router.process.kill()
+
+        with Server(without_weights, "--port", port, command="router") as router:
+            wait_for(router, "prefill", "decode")
+            assert (is_idle(router), [one["pid"] for one in workers(router).values()]) == (True, pids)
+            reply = router.post(random_prompt(40), max_tokens=20, logprobs=1).json()
+            assert (reply["choices"][0], reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == (right, 32)
+            for how in (signal.SIGKILL, signal.SIGSTOP):
+                os.kill(pid := workers(router)["decode"]["pid"], how)
+                assert ask(router, 0) == right
+                wait_until(lambda: workers(router).get("decode", {}).get("pid", pid) != pid)  # noqa: B023
+            decode.process.terminate()
+            assert (decode.process.wait(30), ask(router, 0)) == (0, right)
+            assert "decode left: it was told to stop" in router.log
+
+
+def test_who_is_refused(tiny, copy_of):
+    edit_json((other := copy_of("llama")) / "config.json", rms_norm_eps=0.5)
+    with Server(tiny("llama"), command="router") as router:
+        assert (router.http.get("/health").status_code, router.post([1]).status_code) == (503, 503)
+        with worker(tiny("llama"), router.port, "both", "--kv-cache-tokens", 64):
+            wait_for(router, "both")
+            refused = {
+                "different secret": worker(
+                    tiny("llama"), router.port, "decode", env={**os.environ, "BATON_SECRET": "x"}
+                ),
+                "has another config": worker(other, router.port, "decode"),
+                "differ in layout": worker(tiny("llama"), router.port, "decode", "--block-size", 8),
+            }
+            upgrade = b"GET /cluster HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: baton\r\n\r\n"
+            for greeting in (os.urandom(99), b"baton\xff"):
+                with socket.create_connection(("127.0.0.1", router.port)) as stranger:
+                    stranger.sendall(upgrade)
+                    assert stranger.recv(12) == b"HTTP/1.1 101"
+                    stranger.sendall(greeting)
+                    wait_until(lambda: "not Baton" in router.log)
+            wait_until(lambda: "speaks protocol 255" in router.log)
+            for cause, command in refused.items():
+                with command:
+                    assert (command.process.wait(60), cause in command.log.splitlines()[-1]) == (1, True), command.log
+            assert (list(workers(router)), ask(router, 0)["finish_reason"]) == (["both"], "length")
+            assert "64 tokens" in router.post(random_prompt(70)).json()["error"]["message"]
+
+
+def test_three_hosts_with_a_slow_link_and_partitions(tiny):
+    def isolate_workers(switch):
+        for port in "pd":
+            run(f"bridge link set dev {port} isolated {switch}")
+
+    def during_handoffs(seeds, fault):
+        copied = counter(router, "handoff_bytes")
+        replies = pool.map(lambda seed: ask(router, seed, 300), seeds)
+        wait_until(lambda: counter(router, "handoff_bytes") > copied)
+        fault()
+        assert list(replies) == [right[seed] for seed in seeds]
+
+    model = tiny("granite")
+    with (
+        hosts("p", "d") as host,
+        worker(model, 8000, "prefill", router_host="10.0.0.1", prefix=host["p"]),
+        worker(model, 8000, "decode", router_host="10.0.0.1", prefix=host["d"]),
+        Server(model, "--host", "0.0.0.0", "--port", 8000, command="router") as router,
+        Server(model) as lone,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        assert "anyone who can reach 0.0.0.0" in router.log
+        right = [ask(lone, seed, 300) for seed in range(13)]
+        wait_for(router, "prefill", "decode")
+        assert [one["host"] for one in workers(router).values()] == ["10.0.0.3", "10.0.0.2"]
+        run("tc qdisc add dev d root tbf rate 2mbit burst 8kb latency 200ms")
+        during_handoffs(range(4), lambda: None)
+        assert (counter(router, "handoffs_in"), counter(router, "handoffs_failed")) == (4, 0)
+
+        during_handoffs(range(4, 8), lambda: isolate_workers("on"))
+        assert counter(router, "handoffs_failed") > 0
+        isolate_workers("off")
+        wait_until(lambda: is_idle(router))
+
+        during_handoffs(range(8, 12), lambda: run("ip link set dev d nomaster"))
+        assert list(workers(router)) == ["prefill"]
+        run("ip link set dev d master br0")
+        wait_for(router, "prefill", "decode")
+        wait_until(lambda: is_idle(router))
+        arrived = counter(router, "handoffs_in")
+        assert (ask(router, 12, 300), counter(router, "handoffs_in")) == (right[12], arrived + 1)
+        assert is_idle(router)
