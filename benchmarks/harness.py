@@ -74,16 +74,16 @@ def _body(prompt: list[int], max_tokens: int, **fields: object) -> dict[str, obj
 
 
 @contextlib.contextmanager
-def serve(*flags: str, model: str = MODEL) -> Iterator[Server]:
+def serve(*flags: str, model: str = MODEL, command: str = "serve") -> Iterator[Server]:
     began = time.monotonic()
     with subprocess.Popen(
-        [*BATON, "serve", model, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
+        [*BATON, command, model, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             url = next(match[0] for line in process.stderr or () if (match := re.search(r"http://\S+", line)))
             ready_s = time.monotonic() - began
             with httpx.Client(base_url=url, timeout=600) as http:
-                http.get("/health").raise_for_status()
+                http.get("/status").raise_for_status()
                 yield Server(model, url, process.pid, ready_s, http)
         finally:
             process.terminate()
