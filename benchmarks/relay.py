@@ -68,8 +68,8 @@ async def main(url: str, router: psutil.Process) -> None:
         await asyncio.sleep(4)
         count, took_s, cpu_s = received[0] - count, time.monotonic() - began, sum(router.cpu_times()[:2]) - cpu_s
         print(
-            f"offered {STREAMS / step_s:,.0f} tokens/s: relayed {count / took_s:,.0f} on {cpu_s / took_s:.0%} of a core, "
-            f"{cpu_s / count * 1e6:.0f} µs a token"
+            f"offered {STREAMS / step_s:,.0f} tokens/s: relayed {count / took_s:,.0f} "
+            f"on {cpu_s / took_s:.0%} of a core, {cpu_s / count * 1e6:.0f} µs a token"
         )
         await streams
         assert received[0] == STREAMS * round(7 / step_s)

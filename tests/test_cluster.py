@@ -22,6 +22,10 @@ def worker(model, port, role, *flags, router_host="127.0.0.1", **settings):
     return Command("worker", model, "--router", f"http://{router_host}:{port}", *flags, **settings)
 
 
+def request_ids(process):
+    return [json.loads(line).get("request_id") for line in process.log.splitlines()]
+
+
 def wait_for(router, *names):
     wait_until(lambda: sorted(workers(router)) == sorted(names), 60)
 
@@ -50,10 +54,7 @@ def test_any_order_of_starts_and_stops(tiny, without_weights):
             router.http.headers["X-Request-Id"] = "a/b@c"
             right = ask(router, 0)
             assert (counter(router, "prefill_tokens", "decode"), httpx.get(health).status_code) == (1, 200)
-            for process in (router, prefill, decode):
-                wait_until(
-                    lambda: any(json.loads(line).get("request_id") == "a/b@c" for line in process.log.splitlines())
-                )  # noqa: B023
+            wait_until(lambda: all("a/b@c" in request_ids(process) for process in (router, prefill, decode)))
             pids = [one["pid"] for one in workers(router).values()]
             with router.send(random_prompt(8), max_tokens=400, stream=True) as stream:
                 stream.recv(1)
@@ -67,7 +68,7 @@ def test_any_order_of_starts_and_stops(tiny, without_weights):
             for how in (signal.SIGKILL, signal.SIGSTOP):
                 os.kill(pid := workers(router)["decode"]["pid"], how)
                 assert ask(router, 0) == right
-                wait_until(lambda: workers(router).get("decode", {}).get("pid", pid) != pid)  # noqa: B023
+                wait_until(lambda: workers(router).get("decode", {}).get("pid", pid) != pid)
             decode.process.terminate()
             assert (decode.process.wait(30), ask(router, 0)) == (0, right)
             assert "decode left: it was told to stop" in router.log

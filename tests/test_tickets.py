@@ -99,5 +99,6 @@ def test_a_ticket_expires_and_is_for_one_model(monkeypatch):
     ticket = Tickets(b"secret", b"model", 10).issue(request, sender)
     assert Tickets(b"secret", b"other", 10).redeem(request, ticket, "") is None
     assert Tickets(b"secret", b"model", 10).redeem(request, ticket, "") == sender
-    monkeypatch.setattr(time, "time", lambda later=time.time() + 11: later)
+    later = time.time() + 11
+    monkeypatch.setattr(time, "time", lambda: later)
     assert Tickets(b"secret", b"model", 10).redeem(request, ticket, "") is None

@@ -112,7 +112,7 @@ class Server(Command):
         assert response.status_code == 200, response.text
         return response.json()["choices"][0]
 
-    def send(self, prompt, receive_buffer_bytes=None, **fields):
+    def send(self, prompt, receive_buffer_bytes=None, headers=b"", **fields):
         """Sends a request on a bare socket, which the test reads or closes as it likes."""
         body = json.dumps(_body(prompt, fields)).encode()
         sock = socket.socket()
@@ -120,7 +120,8 @@ class Server(Command):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer_bytes)
         sock.connect(("127.0.0.1", self.port))
         sock.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: baton\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+            b"POST /v1/completions HTTP/1.1\r\nHost: baton\r\n%sContent-Length: %d\r\n\r\n%s"
+            % (headers, len(body), body)
         )
         return sock
 

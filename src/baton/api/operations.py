@@ -16,7 +16,10 @@ from baton.core.errors import InvalidRequestError, UnavailableError
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("main", "dom", "charts", "tables", "chat")},
+    **{
+        f"/page/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("main", "server", "dom", "charts", "tables", "chat")
+    },
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",

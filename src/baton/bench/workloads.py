@@ -1,6 +1,7 @@
 """The workloads. Each returns its figures, by names that carry their units."""
 
 import asyncio
+import itertools
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -77,9 +78,7 @@ class Workloads:
         return {"total_s": time.monotonic() - began}
 
     async def poisson(self, rate_per_s: float, requests: int, prompt_tokens: int, output_tokens: int) -> Figures:
-        # The same arrival times for every server, so that runs compare.
-        chance = random.Random(0)
-        times_s = np.cumsum([0, *(chance.expovariate(rate_per_s) for _ in range(requests - 1))])
+        times_s = poisson_times_s(rate_per_s, requests)
         return await self._open_loop((at_s, self.prompts.fresh(prompt_tokens), output_tokens) for at_s in times_s)
 
     async def replay(self, trace: Sequence[TraceEntry]) -> Figures:
@@ -128,6 +127,12 @@ class Workloads:
 
 # How many requests each of the fixed workloads sends.
 FIXED_WORKLOADS = {"single": 1, "prefill": 1, "batch": 32, "mixed": 7, "chat": 24}
+
+
+def poisson_times_s(rate_per_s: float, requests: int) -> list[float]:
+    """The same for every server and every plan, so that runs compare."""
+    chance = random.Random(0)
+    return list(itertools.accumulate((chance.expovariate(rate_per_s) for _ in range(requests - 1)), initial=0.0))
 
 
 def _percentiles(name: str, seconds: Sequence[float], **ranks: float) -> Figures:

@@ -1,11 +1,10 @@
 """Measure an OpenAI-compatible server."""
 
 import argparse
-import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 
+from baton.cli.flags import add_server, add_targets, check_writable, positive
 from baton.core.errors import StartupError
 
 _WORKLOADS = ["single", "prefill", "batch", "mixed", "chat"]
@@ -14,26 +13,16 @@ _WORKLOADS = ["single", "prefill", "batch", "mixed", "chat"]
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=lambda **fields: run(argparse.Namespace(**fields)))
     add = parser.add_argument
-    add("url", metavar="URL", nargs="?", default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    add_server(parser)
     add("--workloads", nargs="+", choices=_WORKLOADS, help="(default: all, unless --rates or --trace is given)")
-    add("--rates", nargs="+", type=_positive(float), default=[], metavar="R", help="Poisson rates, in requests/s")
-    add("--requests", type=_positive(int), default=32, metavar="N", help="at each rate (default: %(default)s)")
-    add("--input-tokens", type=_positive(int), default=128, metavar="N", help="at each rate (default: %(default)s)")
-    add("--output-tokens", type=_positive(int), default=128, metavar="N", help="at each rate (default: %(default)s)")
+    add("--rates", nargs="+", type=positive(float), default=[], metavar="R", help="Poisson rates, in requests/s")
+    add("--requests", type=positive(int), default=32, metavar="N", help="at each rate (default: %(default)s)")
+    add("--input-tokens", type=positive(int), default=128, metavar="N", help="at each rate (default: %(default)s)")
+    add("--output-tokens", type=positive(int), default=128, metavar="N", help="at each rate (default: %(default)s)")
     add("--trace", type=Path, metavar="FILE", help="replay a trace in Mooncake's format")
-    add(
-        "--ttft-ms",
-        type=_positive(float),
-        default=1000,
-        metavar="MS",
-        help="goodput's first-token target (default: 1000)",
-    )
-    add(
-        "--itl-ms", type=_positive(float), default=100, metavar="MS", help="goodput's inter-token target (default: 100)"
-    )
+    add_targets(parser)
     add("--model", help="the model to ask for (default: the server's first)")
     add("--tokenizer", metavar="MODEL", help="a hub name or folder (default: the model's name)")
-    add("--api-key", default=os.environ.get("BATON_API_KEY"), metavar="KEY", help="(default: $BATON_API_KEY)")
     add("--label", help="names this run in tables and plots (default: the model's name)")
     add("--json", type=Path, metavar="FILE", help="save the run")
     add("--plot", type=Path, metavar="FILE", help="draw the runs as SVG")
@@ -51,9 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     from baton.bench.trace import read_trace
     from baton.bench.workloads import Targets
 
-    for path in filter(None, (arguments.json, arguments.plot)):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise StartupError(f"cannot write {path}")
+    check_writable(arguments.json, arguments.plot)
     if arguments.compare and (arguments.workloads or arguments.rates or arguments.trace or arguments.json):
         raise StartupError("--compare only shows saved runs: measure first with --json, then compare the files")
     runs = [load_run(path) for path in arguments.compare]
@@ -69,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         measuring = run_plan(
             plan,
-            arguments.url if "://" in arguments.url else f"http://{arguments.url}",
+            arguments.url,
             model=arguments.model,
             label=arguments.label,
             api_key=arguments.api_key,
@@ -99,12 +86,3 @@ def _encoder(model: str) -> Callable[[str], list[int]]:
     except Exception as error:
         raise StartupError(f"cannot load a tokenizer.json for {model!r}: name a model with --tokenizer") from error
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
-
-
-def _positive(kind: type[float]) -> Callable[[str], float]:
-    def positive_number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise ValueError(text)
-        return value
-
-    return positive_number

@@ -1,9 +1,10 @@
 """Parses the command line, and turns a failure into one line and an exit status."""
 
+import os
 import resource
 import sys
 
-from baton.cli import bench, router, serve, worker
+from baton.cli import bench, chat, drain, plan, role, router, serve, status, worker
 from baton.core.errors import BatonError
 from baton.serve.logs import configure_log
 from baton.serve.options import Parser
@@ -15,7 +16,8 @@ def command_parser() -> Parser:
     parser = Parser(prog="baton", description="Serves language models, with prefill and decode on separate workers.")
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in {"serve": serve, "router": router, "worker": worker, "bench": bench}.items():
+    for command in (serve, router, worker, chat, status, role, drain, bench, plan):
+        name = command.__name__.rpartition(".")[2]
         command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     return parser
 
@@ -41,6 +43,10 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # Its reader has seen enough. Without this, the flush at exit would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0
 
 

@@ -4,7 +4,8 @@ import argparse
 from functools import partial
 from typing import Any
 
-from baton.cli.serving import Http, add_http_flags, add_log_flags, add_model, begin
+from baton.cli.flags import add_model
+from baton.cli.serving import Http, add_http_flags, add_log_flags, begin
 from baton.serve.options import Options, add_options
 from baton.serve.secret import cluster_secret
 

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from baton.serve.engine import Engine
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
-
-
 def add_log_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-format", choices=("text", "json"), default="text", help="(default: %(default)s)")
     parser.add_argument("--enable-log-requests", action="store_true", help="log each request's steps, never its text")

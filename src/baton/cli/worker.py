@@ -10,7 +10,8 @@ import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
-from baton.cli.serving import add_log_flags, add_model, begin, check_port
+from baton.cli.flags import add_model
+from baton.cli.serving import add_log_flags, begin, check_port
 from baton.core.errors import StartupError
 from baton.handoff.control import Role
 from baton.serve.options import Options, add_options

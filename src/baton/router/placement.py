@@ -33,12 +33,9 @@ def best_decoder(members: Collection[Member], job: Job) -> Member | None:
         return sibling
     jobs_per_row = (1 + sum(len(one.jobs) for one in able)) / sum(one.hello.max_sequences for one in able)
 
-    def has_room(member: Member) -> bool:
-        rows = member.hello.max_sequences
-        return len(member.jobs) < min(rows, math.ceil(_LOAD_BOUND * jobs_per_row * rows)) and not member.status.waiting
-
     def rank(member: Member) -> tuple[int, float, int]:
-        hit = member.hit(job) if has_room(member) else -1
+        bound = math.ceil(_LOAD_BOUND * jobs_per_row * member.hello.max_sequences)
+        hit = member.hit(job) if len(member.jobs) < bound and not member.is_full else -1
         return -hit, len(member.jobs) / member.hello.max_sequences, len(member.cached_keys)
 
     return min(able, key=rank)
@@ -66,8 +63,13 @@ def _best_lender(others: list[Member], decoder: Member, job: Job) -> Member | No
     least_tokens = _LEAST_LOAN_PAGES * decoder.hello.page_tokens
     if decoder.prefill_load or len(job.tokens) < least_tokens:
         return None
-    willing = [one for one in others if one.responsive and not (one.borrowing or one.isolating or one.status.waiting)]
-    if (lender := max(willing, key=lambda one: (one.hit(job), -one.prefill_load), default=None)) is None:
+    willing = [one for one in others if one.responsive and not (one.borrowing or one.isolating or one.is_full)]
+    if (lender := min(willing, key=lambda one: _prefill_cost(one, job), default=None)) is None:
         return None
     lent_tokens, own_tokens = lender.hit(job), decoder.hit(job, expected=False)
-    return lender if lent_tokens - own_tokens >= max(least_tokens, len(job.tokens) - lent_tokens) else None
+    is_worthwhile = lent_tokens - own_tokens >= max(least_tokens, len(job.tokens) - lent_tokens)
+    return (
+        lender
+        if is_worthwhile and _prefill_cost(lender, job) < _RECOMPUTE_WEIGHT * (len(job.tokens) - own_tokens)
+        else None
+    )

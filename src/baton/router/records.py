@@ -15,6 +15,7 @@ from baton.handoff.control import Hello, Role, SenderInfo, WorkerStatus
 _FAULTS_BEFORE_ISOLATION = 2
 # A retry starts where the fault struck, so this many new tokens show that the request did not cause it.
 _TOKENS_TO_CLEAR = 4
+_FULL = 0.9
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +44,12 @@ class Member:
     def responsive(self) -> bool:
         # One ping may simply be on its way.
         return self.unanswered_pings <= 2 and not self.status.stuck
+
+    @property
+    def is_full(self) -> bool:
+        """A new request would probably have to wait for room."""
+        pools = self.status.pools.values()
+        return len(self.jobs) >= self.hello.max_sequences or any(pool.used > _FULL * pool.total for pool in pools)
 
     @property
     def as_sender(self) -> SenderInfo:

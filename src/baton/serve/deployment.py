@@ -76,7 +76,7 @@ def prepare(
     shares = share_cores([own.threads for own in own_options], cores, quota)
     threads = sum(share.threads for share in shares)
     host_share = min(1, threads / min(len(cores), quota)) if shares_host else 1
-    pools = _size_pools(spec, list(zip(own_options, contexts, strict=True)), graph, compute, host_share)
+    pools = size_all_pools(spec, list(zip(own_options, contexts, strict=True)), graph, compute, host_share)
     weights, digest = compute.layout(graph, threads).store(model.weights)
 
     fingerprint = front.identity | _fingerprint(model, digest, spec, compute)
@@ -106,7 +106,7 @@ def prepare(
     return Deployment(front._replace(prompter=prompter), weights, workers)
 
 
-def _size_pools(
+def size_all_pools(
     spec: StateSpec, demands: list[tuple[Options, int]], graph: Graph, compute: Compute, host_share: float
 ) -> list[dict[Kind, int]]:
     weight_bytes, gpus = compute.layout(graph).total_bytes, len(compute.free_gpu_bytes)

@@ -133,6 +133,19 @@ def add_options(parser: argparse.ArgumentParser, wanted: Callable[[str], bool] =
         parser.add_argument(_flag(field), default=argparse.SUPPRESS, help=text, **settings)
 
 
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """The words that would set these options."""
+    words = []
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        words += (
+            [f"--{'' if value else 'no-'}{flag}"]
+            if isinstance(value, bool)
+            else [f"--{flag}", str(value).removesuffix(".0")]
+        )
+    return words
+
+
 def _flag(field: dataclasses.Field[Any]) -> str:
     return "--" + field.name.replace("_", "-")
 

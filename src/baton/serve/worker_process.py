@@ -55,7 +55,9 @@ class WorkerProcess:
     def __init__(self, setup: WorkerSetup, weights: SharedMemory) -> None:
         name, wiring = f"{setup.id}#{secrets.token_hex(4)}", setup.wiring
         self._loop = asyncio.get_running_loop()
-        self._executor, pools = start_executor(setup, weights)
+        self._executor, pools = start_executor(
+            setup.graph, weights, setup.config, setup.kernels, setup.device, setup.threads, setup.vocabulary.size
+        )
         self._peers = Peers(
             name,
             wiring.secret,
@@ -67,7 +69,7 @@ class WorkerProcess:
             host=wiring.host,
             port=wiring.port,
         )
-        self._worker: Worker = Worker(self._peers.address, setup.config, describe_hardware(setup))
+        self._worker: Worker = Worker(self._peers.address, setup.config, describe_hardware(setup.kernels, setup.device))
         self._router = Link(ToWorker, partial(self._handle, self._worker.from_router))
         self._compiler = Compiler(setup.vocabulary)
         self._compiler.index_vocabulary()

@@ -1,0 +1,45 @@
+// The rows for workers and for requests.
+
+import { bar, count, duration, element } from "./dom.js";
+
+const cell = (...children) => element("td", {}, ...children);
+const number = (text) => element("td", { className: "number" }, text);
+
+function pool([kind, { total, used, cached }]) {
+  const parts = [["held", used / total, `${count(used)} held`], ["cached", cached / total, `${count(cached)} cached`]];
+  return element("div", { className: "pool" }, element("span", {}, kind), bar(parts), `${count(used)} / ${count(total)}`);
+}
+
+// `change` gets the worker's id and what to ask of it.
+export function workerRow(worker, change) {
+  const { id, state, counters } = worker, draining = state.startsWith("drain"), disabled = state === "starting";
+  const roles = ["prefill", "decode", "both"].map((role) => new Option(role, role, false, role === worker.role));
+  const role = element("select", { disabled, ariaLabel: `Role of ${id}` }, ...roles);
+  role.onchange = () => change(id, { role: role.value });
+  const drain = element("button", { disabled, onclick: () => change(id, { draining: !draining }) }, draining ? "Resume" : "Drain");
+  return element(
+    "tr", {},
+    element("td", { title: `${worker.host}, process ${worker.pid}, ${worker.hardware}` }, id),
+    cell(role),
+    element("td", { className: state }, state),
+    cell(...Object.entries(worker.pools).sort().map(pool)),
+    ...[worker.running, worker.waiting, counters.prefill_tokens, counters.generated_tokens].map(count).map(number),
+    number(`${count(counters.handoffs_in)} / ${count(counters.handoffs_out)}`),
+    cell(drain),
+  );
+}
+
+export function requestRows(requests) {
+  const total = ({ phases }) => phases.reduce((sum, { seconds }) => sum + seconds, 0);
+  const longest = Math.max(...requests.map(total)) * 1.03;
+  const part = ({ phase, worker, seconds }) => [phase, seconds / longest, `${phase}: ${duration(seconds)}${worker && ` on ${worker}`}`];
+  const rows = requests.map((request) => element(
+    "tr", {},
+    element("td", { className: "name", title: request.id }, request.id),
+    ...[request.prompt_tokens, request.cached_tokens, request.output_tokens].map(count).map(number),
+    element("td", { className: request.outcome ?? "" }, request.outcome ?? "…"),
+    number(duration(total(request))),
+    cell(bar(request.phases.map(part))),
+  ));
+  return rows.length ? rows : [element("tr", {}, element("td", { colSpan: 7 }, "None yet."))];
+}

@@ -1,0 +1,28 @@
+"""Move a worker's requests elsewhere and give it no more. It keeps running, with its cache."""
+
+import argparse
+import time
+from urllib.parse import quote
+
+from baton.cli.client import Client, ServerError
+from baton.cli.flags import add_server
+
+_DEADLINE_S = 60
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    parser.add_argument("worker", metavar="WORKER", help="its id, as `baton status` shows it")
+    add_server(parser)
+    parser.add_argument("--undo", action="store_true", help="give it work again")
+
+
+def run(worker: str, url: str, api_key: str | None, undo: bool) -> None:
+    client, give_up = Client(url, api_key), time.monotonic() + _DEADLINE_S
+    while (
+        state := client.call("PATCH", f"/workers/{quote(worker, safe='')}", {"draining": not undo})["state"]
+    ) == "draining":
+        if time.monotonic() > give_up:
+            raise ServerError(f"{worker} is still draining after {_DEADLINE_S} s: it serves what no other worker can")
+        time.sleep(0.1)
+    print(f"{worker} is {state}")

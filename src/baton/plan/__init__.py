@@ -1,0 +1,1 @@
+"""Predicts how each layout of workers would serve a workload."""

@@ -1,0 +1,94 @@
+"""Step costs from running the model's real kernels here, on blank weights."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from array import array
+
+import msgspec
+
+from baton.backends.graph import Graph
+from baton.backends.memory import SharedMemory
+from baton.core.request import Sampling
+from baton.core.state import Kind, StateSpec
+from baton.core.step import PageTable, Placement, Span, StepPlan
+from baton.runner.runner import run_step
+from baton.serve.compute import Compute
+from baton.serve.executors import start_executor
+from baton.sim.costs import Curve, StepCosts, Work, work_of
+from baton.worker.config import WorkerConfig
+
+_STREAMS, _CONTEXT_TOKENS, _CHUNK_TOKENS, _ROUNDS = 8, 512, 64, 5
+# Outside the kernels: scheduling, routing, text and HTTP, on cores that the workers also use.
+_TOKEN_OVERHEAD_S = 0.0002
+
+
+def calibrate(graph: Graph, compute: Compute, threads: int, config: WorkerConfig, context_tokens: int) -> StepCosts:
+    spec, context = config.spec, min(_CONTEXT_TOKENS, context_tokens // 2)
+    most_rows = min(max(config.step_tokens, _CHUNK_TOKENS), context_tokens // 2)
+    chunk, sizes = (
+        min(_CHUNK_TOKENS, most_rows),
+        [n for n in (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 512) if n < most_rows],
+    )
+    pages = _STREAMS * spec.pages_for(context + most_rows)
+    pools: dict[Kind, int] = {kind: _STREAMS if kind == "state" else pages for kind in spec.unit_bytes}
+    weights = SharedMemory.create("weights", compute.layout(graph).total_bytes)
+    weights.commit_as_huge_pages()
+    weights.bytes[:] = 0
+    small = msgspec.structs.replace(config, pool_sizes=pools, step_tokens=max(most_rows, 16), max_sequences=16)
+    executor, _ = start_executor(graph, weights, small, compute.kernels, compute.device(0), threads, graph.logits.width)
+    plans = {
+        **{("body", rows): _plan(spec, 1, 0, rows, 0) for rows in [*sizes, most_rows]},
+        **{("head", rows): _plan(spec, 1, 0, rows, rows) for rows in sizes if rows <= 16},
+        ("near streams", 0): _plan(spec, _STREAMS, 1, 1, 0),
+        ("far streams", 0): _plan(spec, _STREAMS, context, 1, 0),
+        ("near chunk", 0): _plan(spec, 1, 0, chunk, 0),
+        ("far chunk", 0): _plan(spec, 1, context, chunk, 0),
+    }
+    samples: dict[tuple[str, int], list[float]] = {name: [] for name in plans}
+    # In rounds, so that a slow moment of the machine spoils one sample of each and not all of one.
+    for _, (name, plan) in itertools.product(range(_ROUNDS), plans.items()):
+        began = time.perf_counter()
+        run_step(executor, plan)
+        executor.check()
+        samples[name].append(time.perf_counter() - began)
+    seconds = {name: statistics.median(values) for name, values in samples.items()}
+    return _fit(seconds, {name: work_of(spec, plan) for name, plan in plans.items()})
+
+
+def _fit(seconds: dict[tuple[str, int], float], works: dict[tuple[str, int], Work]) -> StepCosts:
+    def slope(what: str, field: str, known_s: float = 0) -> float:
+        near, far = (f"{distance} {what}" for distance in ("near", "far"))
+        more = getattr(works[far, 0], field) - getattr(works[near, 0], field)
+        return max(0, seconds[far, 0] - seconds[near, 0] - known_s) / more if more else 0.0
+
+    read_byte_s = slope("streams", "read_bytes")
+    chunk_read_s = read_byte_s * (works["far chunk", 0].read_bytes - works["near chunk", 0].read_bytes)
+    attended_byte_s = slope("chunk", "attended_bytes", chunk_read_s)
+    body = _rising(
+        [(n, s - works[what, n].attended_bytes * attended_byte_s) for (what, n), s in seconds.items() if what == "body"]
+    )
+    head = _rising([(n, s - seconds["body", n]) for (what, n), s in seconds.items() if what == "head"])
+    costs = StepCosts(body, head, 0, read_byte_s, attended_byte_s)
+    unexplained_s = seconds["near streams", 0] - costs.seconds(works["near streams", 0])
+    return dataclasses.replace(costs, span_s=max(0, unexplained_s) / _STREAMS + _TOKEN_OVERHEAD_S)
+
+
+def _rising(curve: Curve) -> Curve:
+    """More rows never take less time, whatever the noise says."""
+    return list(zip((rows for rows, _ in curve), itertools.accumulate((max(0, s) for _, s in curve), max), strict=True))
+
+
+def _plan(spec: StateSpec, sequences: int, start: int, length: int, picked: int) -> StepPlan:
+    count, end = spec.pages_for(start + length), start + length
+
+    def placement(index: int) -> Placement:
+        table, slot = PageTable(0, array("i", range(index * count, (index + 1) * count))), index
+        tables: dict[Kind, PageTable] = {kind: table for kind in spec.unit_bytes if kind != "state"}
+        return Placement(tables, *((slot, slot) if "state" in spec.unit_bytes else (-1, -1)))
+
+    return tuple(
+        Span(str(index), start, length, [0] * length, placement(index), end + 1 - picked, Sampling())
+        for index in range(sequences)
+    )

@@ -1,0 +1,128 @@
+"""Simulates each way to give roles to the workers, and ranks them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from baton.bench.workloads import Targets
+from baton.core.request import Request
+from baton.handoff.control import Role
+from baton.plan.traffic import Traffic
+from baton.sim.fleet import Fleet, Hardware
+from baton.worker.config import WorkerConfig
+
+# A larger fleet is simulated as a cell of this many workers with its share of the traffic.
+CELL_WORKERS = 8
+# Less than this is within the error, and then the simpler layout is the better one.
+_WORTHWHILE_GAIN = 1.05
+
+
+class Machines(NamedTuple):
+    """So many workers, all alike."""
+
+    workers: int
+    config: WorkerConfig
+    hardware: Hardware
+
+
+@dataclass(frozen=True)
+class Prediction:
+    prefill: float
+    decode: float
+    goodput_requests_per_s: float = math.nan
+    within_targets: float = math.nan
+    output_tokens_per_s: float = math.nan
+    median_first_token_ms: float = math.nan
+    p99_first_token_ms: float = math.nan
+    median_per_token_ms: float = math.nan
+    p99_per_token_ms: float = math.nan
+    # The share of the time that a worker of each role is in a step.
+    prefill_busy: float = math.nan
+    decode_busy: float = math.nan
+    # Otherwise it is interpolated.
+    simulated: bool = True
+
+    def strain(self, targets: Targets) -> float:
+        return max(self.p99_first_token_ms / targets.first_token_ms, self.p99_per_token_ms / targets.per_token_ms)
+
+
+# Gives that share of the workload.
+TrafficSource = Callable[[float], Traffic]
+
+
+def predict(machines: Machines, prefill: int, cell: int, source: TrafficSource, targets: Targets) -> Prediction:
+    """For a fleet made of cells that each have `prefill` of `cell` workers to prefill."""
+    traffic, cells = source(cell / machines.workers), machines.workers / cell
+    roles: list[Role] = ["prefill" if index < prefill else "decode" for index in range(cell)]
+    fleet = Fleet([(role, machines.config) for role in roles], machines.hardware)
+    prompts = traffic.prompts()
+
+    def arrive(output_tokens: int) -> None:
+        prompt = next(prompts)
+        fleet.submit(Request(prompt, len(prompt), len(prompt) + max(1, output_tokens)))
+
+    for entry in traffic.entries:
+        fleet.clock.at((entry.timestamp - traffic.entries[0].timestamp) / 1000, partial(arrive, entry.output_length))
+    timings = fleet.run()
+    first_ms = np.array([1000 * (one.first - one.sent) for one in timings])
+    each_ms = np.array([1000 * (one.last - one.first) / max(1, one.output_tokens - 1) for one in timings])
+    within = float(np.mean((first_ms <= targets.first_token_ms) & (each_ms <= targets.per_token_ms)))
+    duration_s, busy_s = max(one.last for one in timings), [seat.busy_s for seat in fleet.seats.values()]
+    return Prediction(
+        prefill * cells,
+        (cell - prefill) * cells,
+        within * traffic.rate_per_s,
+        within,
+        cells * sum(one.output_tokens for one in timings) / duration_s,
+        median_first_token_ms=float(np.median(first_ms)),
+        p99_first_token_ms=float(np.percentile(first_ms, 99)),
+        median_per_token_ms=float(np.median(each_ms)),
+        p99_per_token_ms=float(np.percentile(each_ms, 99)),
+        prefill_busy=sum(busy_s[:prefill]) / max(1, prefill) / duration_s,
+        decode_busy=sum(busy_s[prefill:]) / (cell - prefill) / duration_s,
+    )
+
+
+def predict_all(machines: Machines, source: TrafficSource, targets: Targets, pool: Executor) -> list[Prediction]:
+    """One for each number of prefill workers, from none."""
+    cell = min(machines.workers, CELL_WORKERS)
+    jobs = [pool.submit(predict, machines, prefill, cell, source, targets) for prefill in range(cell)]
+    plain, *known = (job.result() for job in jobs)
+    if cell == machines.workers:
+        return [plain, *known]
+    others = [_between(known, prefill, machines.workers - prefill) for prefill in range(1, machines.workers)]
+    return [dataclasses.replace(plain, decode=machines.workers), *others]
+
+
+def ranked(predictions: Sequence[Prediction], targets: Targets) -> list[Prediction]:
+    """By goodput. Among equals, the one with most room to the targets comes first."""
+    return sorted(predictions, key=lambda one: (-round(one.within_targets, 3), not one.simulated, one.strain(targets)))
+
+
+def recommended(predictions: Sequence[Prediction], targets: Targets) -> Prediction:
+    best, plain = ranked(predictions, targets)[0], ranked([one for one in predictions if not one.prefill], targets)[0]
+    return best if best.within_targets > _WORTHWHILE_GAIN * plain.within_targets else plain
+
+
+def _between(known: Sequence[Prediction], prefill: int, decode: int) -> Prediction:
+    below = max((one for one in known if one.prefill <= prefill), key=lambda one: one.prefill, default=None)
+    above = min((one for one in known if one.prefill >= prefill), key=lambda one: one.prefill, default=None)
+    if below and above and math.isclose(below.prefill, prefill):
+        return dataclasses.replace(below, prefill=prefill, decode=decode)
+    if below and above:
+        weight = (prefill - below.prefill) / (above.prefill - below.prefill)
+        low, high = dataclasses.asdict(below), dataclasses.asdict(above)
+        mixed = {name: low[name] + weight * (high[name] - low[name]) for name in low}
+        return dataclasses.replace(Prediction(**mixed), prefill=prefill, decode=decode, simulated=False)
+    # Past the last simulated ratio, goodput is taken to fall with the scarce role. That errs on the low side.
+    edge = below or above
+    assert edge
+    share = min(prefill / edge.prefill, decode / edge.decode)
+    goodput, within = edge.goodput_requests_per_s * share, edge.within_targets * share
+    return Prediction(prefill, decode, goodput, within, simulated=False)

@@ -1,0 +1,64 @@
+"""The workers that a plan is made for: this machine's, or ones of which only figures are known."""
+
+from typing import NamedTuple
+
+from baton.backends.graph import Graph
+from baton.core.errors import StartupError
+from baton.core.state import StateSpec
+from baton.plan.calibration import calibrate
+from baton.plan.estimates import stated_costs
+from baton.plan.layouts import Machines
+from baton.serve import host
+from baton.serve.compute import Compute, choose_compute
+from baton.serve.deployment import size_all_pools, worker_config
+from baton.serve.options import Options
+from baton.serve.sizing import GPU_MEMORY, size_pools
+from baton.sim.costs import Work
+from baton.sim.fleet import Hardware
+
+# Of copies between workers on one host.
+_LOCAL_LINK_BYTES_PER_S = 4e9
+
+
+class DataSheet(NamedTuple):
+    """For one worker."""
+
+    flops: float
+    memory_bytes_per_s: float
+    memory_bytes: int
+
+
+def stated_machines(
+    graph: Graph, options: Options, context: int, count: int, sheet: DataSheet, link_bytes_per_s: float
+) -> Machines:
+    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    weight_bytes = Compute("triton", []).layout(graph).total_bytes
+    (pools,) = size_pools(spec, [(options, context)], weight_bytes, sheet.memory_bytes, GPU_MEMORY)
+    hardware = Hardware(stated_costs(graph, sheet.flops, sheet.memory_bytes_per_s), link_bytes_per_s)
+    return Machines(count, worker_config(options, graph, {}, pools, context, on_gpu=True), hardware)
+
+
+def local_machines(
+    graph: Graph, options: Options, context: int, count: int, link_bytes_per_s: float | None
+) -> list[Machines]:
+    """Without --threads they share this machine's cores, and then one worker with all the cores is a rival too."""
+    compute = choose_compute(options)
+    cores, on_gpu = int(min(len(host.physical_cores()), host.cpu_quota())) or 1, bool(compute.free_gpu_bytes)
+    shares_cores = not on_gpu and options.threads is None
+    if shares_cores and count > cores:
+        raise StartupError(f"{count} workers cannot share {cores} cores: give --threads for workers on hosts like this")
+    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+
+    def machines(count: int) -> Machines:
+        pools = size_all_pools(spec, [(options, context)] * (count if shares_cores else 1), graph, compute, 1)[0]
+        config = worker_config(options, graph, {}, pools, context, on_gpu)
+        costs = calibrate(graph, compute, options.threads or max(1, cores // count), config, context)
+        return Machines(count, config, Hardware(costs, link_bytes_per_s or _LOCAL_LINK_BYTES_PER_S))
+
+    if not shares_cores or count == 1:
+        return [machines(count)]
+    several, one, weight_bytes = machines(count), machines(1), compute.layout(graph).total_bytes
+    # One row on all cores is bound by memory, so it shows what the workers have to share.
+    bytes_per_s = weight_bytes / one.hardware.costs.seconds(Work(1, 1, 0, 0, 0))
+    hardware = several.hardware._replace(weight_bytes=weight_bytes, shared_bytes_per_s=bytes_per_s)
+    return [several._replace(hardware=hardware), one]

@@ -1,0 +1,53 @@
+"""Shows predictions."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from rich.table import Table
+
+from baton.bench.plot import plot
+from baton.bench.results import Run, describe_value
+from baton.plan.layouts import Prediction
+
+_PLOTTED = "goodput_requests_per_s", "output_tokens_per_s", "p99_first_token_ms", "p99_per_token_ms"
+
+
+def describe_layout(one: Prediction) -> str:
+    return f"{one.prefill:g} prefill + {one.decode:g} decode" if one.prefill else f"{one.decode:g} plain"
+
+
+def table(predictions: Sequence[Prediction]) -> Table:
+    result = Table("layout", box=None, pad_edge=False)
+    for name in (
+        "goodput\nreq/s",
+        "within\ntargets",
+        "output\ntokens/s",
+        "first token\nms, p50/p99",
+        "per token\nms, p50/p99",
+    ):
+        result.add_column(name, justify="right")
+    result.add_column("busy\nP/D", justify="right")
+    for one in predictions:
+        cells = [
+            describe_value(one.output_tokens_per_s),
+            f"{describe_value(one.median_first_token_ms)}/{describe_value(one.p99_first_token_ms)}",
+            f"{describe_value(one.median_per_token_ms)}/{describe_value(one.p99_per_token_ms)}",
+            f"{one.prefill_busy:.0%}/" * bool(one.prefill) + f"{one.decode_busy:.0%}",
+        ]
+        name = f"{one.prefill:g} P + {one.decode:g} D" if one.prefill else describe_layout(one)
+        first = (
+            name + " ~" * (not one.simulated),
+            describe_value(one.goodput_requests_per_s),
+            f"{one.within_targets:.0%}",
+        )
+        result.add_row(*first, *([] if math.isnan(one.output_tokens_per_s) else cells))
+    return result
+
+
+def draw(predictions: Sequence[Prediction]) -> str:
+    def run(one: Prediction) -> Run:
+        figures = {name: value for name in _PLOTTED if not math.isnan(value := dataclasses.asdict(one)[name])}
+        return Run(label=describe_layout(one), url="", model="", figures={"predicted": figures})
+
+    return plot(list(map(run, predictions)))

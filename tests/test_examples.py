@@ -1,0 +1,26 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.checkpoints import REAL_MODEL
+from support.engines import Server
+
+PRINTS = {
+    "offline.py": "Paris",
+    "stream.py": "Paris",
+    "extract.py": "Capital(city='Paris'",
+    "survive_a_crash.py": "identical: True",
+}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(REAL_MODEL) as server:
+        yield server
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.parent.glob("examples/*.py")), ids=lambda path: path.name)
+def test_it_runs(server, path):
+    assert PRINTS[path.name] in subprocess.check_output([sys.executable, path, server.url], text=True)

@@ -1,0 +1,109 @@
+"""`baton plan`, from a config alone."""
+
+import json
+import shlex
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+from baton.cli.main import command_parser
+from baton.core.request import Request
+from baton.sim.fleet import Fleet
+from support.engines import BATON
+from support.fleets import CONFIG, HARDWARE
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 16_384,
+}
+H100 = "--tflops", 989, "--memory-gb-per-s", 3350
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (model := tmp_path / "a model").mkdir()
+    (model / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def run(*flags, model=model):
+        command = [*BATON, "plan", model, "--json", tmp_path / "plan.json", *map(str, flags)]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            return result.stderr, None, None
+        serve = command_parser().parse_args(shlex.split(result.stdout.splitlines()[-1])[1:])
+        assert serve.model == str(model)
+        return result.stdout, json.loads((tmp_path / "plan.json").read_text())["layouts"], serve
+
+    return run
+
+
+def test_a_lone_request_takes_the_sum_of_its_steps():
+    fleet = Fleet([("both", CONFIG)], HARDWARE)
+    fleet.submit(Request([2] * 200, 200, 211))
+    (timing,) = fleet.run()
+    assert (timing.first, timing.last - timing.first) == pytest.approx((2 * 0.008 + 200 * 0.002, 10 * 0.01), abs=0.001)
+
+
+def test_a_light_load_needs_no_disaggregation(plan, tmp_path):
+    text, layouts, serve = plan(*H100, "--workers", 3, "--rate", 2, "--requests", 20, "--plot", tmp_path / "plan.svg")
+    assert ("Do not disaggregate" in text, "estimates" in text, serve.decode, "prefill" in serve) == (
+        True,
+        True,
+        3,
+        False,
+    )
+    assert sorted(one["prefill"] for one in layouts) == [0, 1, 2]
+    # 15 GB of matrices at three quarters of the bandwidth, and half a millisecond.
+    assert all(one["median_per_token_ms"] == pytest.approx(6.5, abs=0.1) for one in layouts)
+    assert "1 prefill + 2 decode" in "".join(ElementTree.parse(tmp_path / "plan.svg").getroot().itertext())
+
+
+def test_long_prompts_under_a_tight_gap_do(plan):
+    workload = "--rate", 80, "--input-tokens", 8000, "--output-tokens", 30, "--requests", 60
+    text, layouts, serve = plan(*H100, "--workers", 64, *workload, "--itl-ms", 7.2, "--ttft-ms", 600)
+    assert sorted(one["prefill"] for one in layouts) == list(range(64))
+    assert ("Disaggregate: " in text, serve.prefill + serve.decode, serve.ray) == (True, 64, "auto")
+    assert (layouts[0]["prefill"], layouts[0]["simulated"]) == (serve.prefill, True)
+    assert [round(one["within_targets"], 3) for one in layouts] == sorted(
+        (round(one["within_targets"], 3) for one in layouts), reverse=True
+    )
+
+
+def test_a_trace_that_shares_prefixes_is_cheaper(plan, tmp_path):
+    def first_token_ms(hash_ids):
+        entries = [
+            {"timestamp": 500 * n, "input_length": 4096, "output_length": 2, "hash_ids": hash_ids(n)} for n in range(9)
+        ]
+        (tmp_path / "trace").write_text("\n".join(map(json.dumps, entries)))
+        return plan(*H100, "--workers", 1, "--trace", tmp_path / "trace")[1][0]["median_first_token_ms"]
+
+    assert 4 * first_token_ms(lambda n: [*range(7), 100 + n]) < first_token_ms(lambda n: [100 + n, *range(7)])
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma3", "mamba2"])
+def test_calibration_needs_no_weights(plan, copy_of, name):
+    ((model := copy_of(name)) / "model.safetensors").unlink()
+    text, layouts, _ = plan("--rate", 1, "--requests", 5, "--threads", 1, "--device", "cpu", model=model)
+    assert ("measured on this machine" in text, len(layouts)) == (True, 2)
+    assert all(0 < one["median_per_token_ms"] < one["median_first_token_ms"] for one in layouts)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (H100, "either --rate or --trace"),
+        (("--rate", 1, "--tflops", 9), "go together"),
+        ((*H100, "--rate", "nan"), "must be above 0"),
+        ((*H100, "--rate", 1, "--input-tokens", 20_000), "holds 16384"),
+        ((*H100, "--rate", 1, "--memory-gib", 8), "of GPU memory"),
+    ],
+)
+def test_mistakes_get_one_line(plan, flags, cause):
+    error, *_ = plan(*flags)
+    assert (cause in error, error.count("\n")) == (True, 1), error
