@@ -65,8 +65,8 @@ def test_a_light_load_needs_no_disaggregation(plan, tmp_path):
 
 
 def test_long_prompts_under_a_tight_gap_do(plan):
-    workload = "--rate", 80, "--input-tokens", 8000, "--output-tokens", 30, "--requests", 60
-    text, layouts, serve = plan(*H100, "--workers", 64, *workload, "--itl-ms", 7.2, "--ttft-ms", 600)
+    workload = "--rate", 120, "--input-tokens", 4000, "--output-tokens", 100, "--requests", 50
+    text, layouts, serve = plan(*H100, "--workers", 64, *workload, "--gap-ms", 8, "--ttft-ms", 400)
     assert sorted(one["prefill"] for one in layouts) == list(range(64))
     assert ("Disaggregate: " in text, serve.prefill + serve.decode, serve.ray) == (True, 64, "auto")
     assert (layouts[0]["prefill"], layouts[0]["simulated"]) == (serve.prefill, True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -18,10 +19,11 @@ Figures = dict[str, float]
 
 
 class Targets(NamedTuple):
-    """A request counts towards goodput if it meets both."""
+    """A request counts towards goodput if it meets all three."""
 
     first_token_ms: float
     per_token_ms: float
+    worst_gap_ms: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class Workloads:
         good = sum(
             1000 * timing.first_token_s <= self.targets.first_token_ms
             and 1000 * timing.per_token_s <= self.targets.per_token_ms
+            and 1000 * max(timing.gaps_s, default=0) <= self.targets.worst_gap_ms
             for timing in served
         )
         return {

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
             prompt_tokens=arguments.input_tokens,
             output_tokens=arguments.output_tokens,
             trace=read_trace(arguments.trace) if arguments.trace else [],
-            targets=Targets(arguments.ttft_ms, arguments.itl_ms),
+            targets=Targets(arguments.ttft_ms, arguments.itl_ms, arguments.gap_ms),
         )
         measuring = run_plan(
             plan,

@@ -1,6 +1,7 @@
 """Flags that several commands have."""
 
 import argparse
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,8 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
     for flag, default, what in (("--ttft-ms", 1000, "first-token"), ("--itl-ms", 100, "mean inter-token")):
         text = f"goodput's {what} target (default: {default})"
         parser.add_argument(flag, type=positive(float), default=default, metavar="MS", help=text)
+    text = "goodput's target for a reply's longest pause (default: none)"
+    parser.add_argument("--gap-ms", type=positive(float), default=math.inf, metavar="MS", help=text)
 
 
 def check_writable(*paths: Path | None) -> None:

@@ -62,14 +62,14 @@ def run(**fields: Any) -> None:
         raise StartupError("--tflops and --memory-gb-per-s go together")
     check_writable(arguments.json, arguments.plot)
     # A plain worker is a fair rival only with its chunks sized for the target.
-    given.setdefault("target_itl_ms", max(1.0, float(arguments.itl_ms)))
+    given.setdefault("target_itl_ms", max(1, arguments.itl_ms if arguments.gap_ms == math.inf else arguments.gap_ms))
     sheet = arguments.tflops and DataSheet(
         arguments.tflops * 1e12, arguments.memory_gb_per_s * 1e9, int(arguments.memory_gib * 2**30)
     )
     trace = read_trace(arguments.trace) if arguments.trace else []
     workload = Workload(arguments.rate, arguments.input_tokens, arguments.output_tokens, trace, arguments.requests)
     targets, link = (
-        Targets(arguments.ttft_ms, arguments.itl_ms),
+        Targets(arguments.ttft_ms, arguments.itl_ms, arguments.gap_ms),
         arguments.link_gb_per_s and arguments.link_gb_per_s * 1e9,
     )
     if not sheet:
@@ -83,8 +83,12 @@ def run(**fields: Any) -> None:
     print(f"\nThese are estimates, from {basis if sheet else 'step times measured on this machine'}.")
     if not all(one.simulated for one in shown):
         print("~ is inferred from the simulated layouts nearest to it.")
+    if not all(one.settled for one in shown if one.simulated):
+        print("The requests were too few for queues to settle, so this may be too hopeful. Raise --requests.")
     verdict = "Disaggregate" if best.prefill else "Do not disaggregate"
-    print(f"{verdict}: {describe_layout(best)} keeps {best.within_targets:.0%} of requests within both targets.")
+    print(f"{verdict}: {describe_layout(best)} keeps {best.within_targets:.0%} of requests within the targets.")
+    if order[0].prefill and not best.prefill:
+        print("Disaggregating would add under 5%, which is within the error.")
     if best.within_targets < 0.9:
         print("No layout reaches 90%: this workload needs more or faster workers, or looser targets.")
     if (routers := math.ceil(best.output_tokens_per_s / _ROUTER_TOKENS_PER_S)) > 1:

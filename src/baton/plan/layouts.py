@@ -21,6 +21,9 @@ from baton.worker.config import WorkerConfig
 CELL_WORKERS = 8
 # Less than this is within the error, and then the simpler layout is the better one.
 _WORTHWHILE_GAIN = 1.05
+_SETTLING_LIFETIMES = 3
+# Busier than this, prefill workers build queues.
+_SAFELY_BUSY = 0.6
 
 
 class Machines(NamedTuple):
@@ -42,14 +45,19 @@ class Prediction:
     p99_first_token_ms: float = math.nan
     median_per_token_ms: float = math.nan
     p99_per_token_ms: float = math.nan
+    # Of each reply's longest pause.
+    p99_gap_ms: float = math.nan
     # The share of the time that a worker of each role is in a step.
     prefill_busy: float = math.nan
     decode_busy: float = math.nan
     # Otherwise it is interpolated.
     simulated: bool = True
+    # Whether requests kept arriving for long enough that the load was steady.
+    settled: bool = True
 
     def strain(self, targets: Targets) -> float:
-        return max(self.p99_first_token_ms / targets.first_token_ms, self.p99_per_token_ms / targets.per_token_ms)
+        tails_ms = self.p99_first_token_ms, self.p99_per_token_ms, self.p99_gap_ms
+        return max(tail_ms / target_ms for tail_ms, target_ms in zip(tails_ms, targets, strict=True))
 
 
 # Gives that share of the workload.
@@ -72,7 +80,8 @@ def predict(machines: Machines, prefill: int, cell: int, source: TrafficSource, 
     timings = fleet.run()
     first_ms = np.array([1000 * (one.first - one.sent) for one in timings])
     each_ms = np.array([1000 * (one.last - one.first) / max(1, one.output_tokens - 1) for one in timings])
-    within = float(np.mean((first_ms <= targets.first_token_ms) & (each_ms <= targets.per_token_ms)))
+    gaps_ms = np.array([1000 * one.worst_gap_s for one in timings])
+    within = float((np.stack([first_ms, each_ms, gaps_ms], axis=1) <= targets).all(axis=1).mean())
     duration_s, busy_s = max(one.last for one in timings), [seat.busy_s for seat in fleet.seats.values()]
     return Prediction(
         prefill * cells,
@@ -84,6 +93,8 @@ def predict(machines: Machines, prefill: int, cell: int, source: TrafficSource, 
         p99_first_token_ms=float(np.percentile(first_ms, 99)),
         median_per_token_ms=float(np.median(each_ms)),
         p99_per_token_ms=float(np.percentile(each_ms, 99)),
+        p99_gap_ms=float(np.percentile(gaps_ms, 99)),
+        settled=timings[-1].sent >= _SETTLING_LIFETIMES * min(one.last - one.sent for one in timings),
         prefill_busy=sum(busy_s[:prefill]) / max(1, prefill) / duration_s,
         decode_busy=sum(busy_s[prefill:]) / (cell - prefill) / duration_s,
     )
@@ -102,7 +113,12 @@ def predict_all(machines: Machines, source: TrafficSource, targets: Targets, poo
 
 def ranked(predictions: Sequence[Prediction], targets: Targets) -> list[Prediction]:
     """By goodput. Among equals, the one with most room to the targets comes first."""
-    return sorted(predictions, key=lambda one: (-round(one.within_targets, 3), not one.simulated, one.strain(targets)))
+
+    def rank(one: Prediction) -> tuple[float, bool, float]:
+        strain = one.strain(targets)
+        return -round(one.within_targets, 3), not one.simulated, math.inf if math.isnan(strain) else strain
+
+    return sorted(predictions, key=rank)
 
 
 def recommended(predictions: Sequence[Prediction], targets: Targets) -> Prediction:
@@ -119,10 +135,10 @@ def _between(known: Sequence[Prediction], prefill: int, decode: int) -> Predicti
         weight = (prefill - below.prefill) / (above.prefill - below.prefill)
         low, high = dataclasses.asdict(below), dataclasses.asdict(above)
         mixed = {name: low[name] + weight * (high[name] - low[name]) for name in low}
-        return dataclasses.replace(Prediction(**mixed), prefill=prefill, decode=decode, simulated=False)
-    # Past the last simulated ratio, goodput is taken to fall with the scarce role. That errs on the low side.
+        return dataclasses.replace(Prediction(**mixed), prefill=prefill, decode=decode, simulated=False, settled=True)
+    # Past the last simulated ratio, goodput is taken to fall with the scarce role, once that has no time to spare.
     edge = below or above
     assert edge
-    share = min(prefill / edge.prefill, decode / edge.decode)
+    share = min(1, prefill / edge.prefill * max(1, _SAFELY_BUSY / edge.prefill_busy), decode / edge.decode)
     goodput, within = edge.goodput_requests_per_s * share, edge.within_targets * share
     return Prediction(prefill, decode, goodput, within, simulated=False)

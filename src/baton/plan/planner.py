@@ -21,7 +21,7 @@ from baton.sim.costs import Work
 # Arrivals go on for this many times a lone request's length, so that queues have time to build.
 _LIFETIMES, _LEAST_REQUESTS = 8, 200
 # What keeps one simulation to a few seconds. A prompt token costs it far less than an output token.
-_MOST_TOKENS, _PROMPT_TOKEN_WEIGHT, _REQUEST_WEIGHT = 250_000, 0.02, 20
+_MOST_TOKENS, _PROMPT_TOKEN_WEIGHT, _REQUEST_WEIGHT = 150_000, 0.02, 20
 
 
 class Workload(NamedTuple):

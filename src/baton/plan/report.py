@@ -10,7 +10,11 @@ from baton.bench.plot import plot
 from baton.bench.results import Run, describe_value
 from baton.plan.layouts import Prediction
 
-_PLOTTED = "goodput_requests_per_s", "output_tokens_per_s", "p99_first_token_ms", "p99_per_token_ms"
+_COLUMNS = (
+    *("goodput\nreq/s", "within\ntargets", "output\ntok/s", "first token\nms, p50/p99"),
+    *("per token\nms, p50/p99", "pause\nms, p99", "busy\nP/D"),
+)
+_PLOTTED = "goodput_requests_per_s", "p99_first_token_ms", "p99_per_token_ms", "p99_gap_ms"
 
 
 def describe_layout(one: Prediction) -> str:
@@ -18,21 +22,15 @@ def describe_layout(one: Prediction) -> str:
 
 
 def table(predictions: Sequence[Prediction]) -> Table:
-    result = Table("layout", box=None, pad_edge=False)
-    for name in (
-        "goodput\nreq/s",
-        "within\ntargets",
-        "output\ntokens/s",
-        "first token\nms, p50/p99",
-        "per token\nms, p50/p99",
-    ):
-        result.add_column(name, justify="right")
-    result.add_column("busy\nP/D", justify="right")
+    result = Table("layout", box=None, pad_edge=False, padding=(0, 0, 0, 1))
+    for name in _COLUMNS:
+        result.add_column(name, justify="right", no_wrap=True)
     for one in predictions:
         cells = [
             describe_value(one.output_tokens_per_s),
             f"{describe_value(one.median_first_token_ms)}/{describe_value(one.p99_first_token_ms)}",
             f"{describe_value(one.median_per_token_ms)}/{describe_value(one.p99_per_token_ms)}",
+            describe_value(one.p99_gap_ms),
             f"{one.prefill_busy:.0%}/" * bool(one.prefill) + f"{one.decode_busy:.0%}",
         ]
         name = f"{one.prefill:g} P + {one.decode:g} D" if one.prefill else describe_layout(one)

@@ -37,6 +37,7 @@ class Timing:
     first: float = math.inf
     last: float = math.inf
     output_tokens: int = 0
+    worst_gap_s: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +78,7 @@ class Fleet:
         for action in actions:
             if isinstance(action, Update):
                 timing = self.timings[action.request]
+                timing.worst_gap_s = max(timing.worst_gap_s, self.clock.now - timing.last)
                 timing.first, timing.last = min(timing.first, self.clock.now), self.clock.now
                 timing.output_tokens += len(action.tokens)
                 if action.finish:
