@@ -8,7 +8,7 @@ import pytest
 
 from support.chats import HI
 from support.engines import BATON, Server, counter, is_idle, random_prompt, wait_until
-from support.planting import Plants
+from support.planting import RAISING_PROMPT, Plants
 
 KEY = {"Authorization": "Bearer first"}
 SECRET_TEXT = "my secret recipe"
@@ -90,3 +90,17 @@ def test_prompts_stay_out_of_the_log(server):
         server.post(SECRET_TEXT, **fields)
     assert "secret" not in server.log
     assert "anyone who can reach" not in server.log
+
+
+def test_a_failure_in_a_stream_makes_each_sdk_raise(server, plants):
+    text = server.http.post("/detokenize", json={"tokens": RAISING_PROMPT}).json()["prompt"]
+    plants.turn_on("poison")
+    with pytest.raises(openai.APIError, match="planted"):
+        list(server.openai.with_options(api_key="first").responses.create(model="m", input=text, stream=True))
+    with anthropic.Anthropic(base_url=server.url, api_key="first") as claude:
+        events = claude.messages.create(
+            model="m", messages=[{"role": "user", "content": text}], max_tokens=9, stream=True
+        )
+        with pytest.raises(anthropic.APIStatusError, match="planted"):
+            list(events)
+    plants.clear()

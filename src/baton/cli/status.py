@@ -65,7 +65,7 @@ def _table(status: dict[str, Any]) -> "RenderableType":
         Column("worker", overflow="fold"),
         "role",
         "state",
-        "pools",
+        "pools held",
         *counts,
         box=None,
         pad_edge=False,
@@ -73,9 +73,7 @@ def _table(status: dict[str, Any]) -> "RenderableType":
     )
     for worker in status["workers"]:
         counters = worker["counters"]
-        pools = "\n".join(
-            f"{kind} {pool['used'] / pool['total']:.0%}" for kind, pool in sorted(worker["pools"].items())
-        )
+        pools = "\n".join(f"{kind} {pool['used']}/{pool['total']}" for kind, pool in sorted(worker["pools"].items()))
         numbers = worker["running"], worker["waiting"], counters["prefill_tokens"], counters["generated_tokens"]
         cells = [worker["id"], worker["role"], worker["state"], pools, *(f"{number:,}" for number in numbers)]
         table.add_row(

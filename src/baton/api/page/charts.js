@@ -2,7 +2,7 @@
 
 import { count, duration, element, shape } from "./dom.js";
 
-const BARS = 60, BAR_S = 2, WIDTH = 240, HEIGHT = 64, TOP = 14;
+const BARS = 120, BAR_S = 1, WIDTH = 240, HEIGHT = 64, TOP = 14;
 // Each is its title, its colour, the field that it sums, the field that divides it if it is a mean, and its format.
 const CHARTS = [
   ["Prompt tokens/s", "prefill", "prompt_tokens", null, count],
@@ -27,11 +27,11 @@ export function charts(seconds) {
     const values = series(seconds, field, divisor), most = Math.max(...values), step = WIDTH / BARS;
     const latest = values.findLast((value) => value !== null), floor = TOP + HEIGHT;
     const bars = values.flatMap((value, index) => {
-      const height = (HEIGHT * value) / most, place = { x: index * step, y: floor - height, width: step - 1, height };
+      const height = (HEIGHT * value) / most, place = { x: index * step, y: floor - height, width: step, height };
       return value ? shape("rect", place, shape("title", {}, format(value))) : [];
     });
     const picture = shape(
-      "svg", { viewBox: `0 0 ${WIDTH} ${floor + 13}`, class: colour, role: "img", "aria-label": title },
+      "svg", { viewBox: `0 0 ${WIDTH} ${floor + 16}`, class: colour, role: "img", "aria-label": title },
       ...[TOP, floor].map((y) => shape("line", { x1: 0, x2: WIDTH, y1: y, y2: y })), ...bars,
       shape("text", { y: TOP - 4 }, most ? format(most) : ""),
       shape("text", { y: floor + 12 }, `${(BARS * BAR_S) / 60} min ago`),
