@@ -65,10 +65,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         theirs, graph = transformers_batch_rate(arguments.shape, folder), load_model(folder).graph
         torch.cuda.empty_cache()
-        with serve(model=folder) as server:
+        with serve("--device", "cuda", model=folder) as server:
             figures = server.bench("single", "prefill", "batch")
     decode, prefill = figures["single"]["decode_tokens_per_s"], figures["prefill"]["prompt_tokens_per_s"]
     batch, token_bytes = figures["batch"]["output_tokens_per_s"], decode_bytes(graph, WeightLayout(graph).total_bytes)
+    if not (arguments.bandwidth_gb_per_s and arguments.bf16_tflops):
+        print("A limit that was not given is what PyTorch reaches here, which is below the data sheet's.")
     print(f"{torch.cuda.get_device_name()}, ready in {server.ready_s:.0f} s")
     print(f"single: {decode:.1f} tokens/s, {decode * token_bytes / 1e9 / bandwidth:.0%} of {bandwidth:.0f} GB/s")
     print(

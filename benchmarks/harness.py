@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,18 +76,24 @@ def _body(prompt: list[int], max_tokens: int, **fields: object) -> dict[str, obj
 
 @contextlib.contextmanager
 def serve(*flags: str, model: str = MODEL, command: str = "serve") -> Iterator[Server]:
-    began = time.monotonic()
+    began, passing_on = time.monotonic(), None
     with subprocess.Popen(
         [*BATON, command, model, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            url = next(match[0] for line in process.stderr or () if (match := re.search(r"http://\S+", line)))
-            ready_s = time.monotonic() - began
+            lines, log = process.stderr or iter(()), ""
+            while not (found := re.search(r"serving .* (http://\S+)", log)):
+                log += next(lines, "") or sys.exit(f"the server did not start:\n{log}")
+            url, ready_s = found[1], time.monotonic() - began
+            later_lines = (line for line in lines if "stopping" not in line)
+            (passing_on := threading.Thread(target=lambda: list(map(sys.stderr.write, later_lines)))).start()
             with httpx.Client(base_url=url, timeout=600) as http:
                 http.get("/status").raise_for_status()
                 yield Server(model, url, process.pid, ready_s, http)
         finally:
             process.terminate()
+            if passing_on:
+                passing_on.join()
 
 
 @cache

@@ -13,7 +13,7 @@ spec:
       labels: {app: baton, role: router}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      # Longer than --shutdown-timeout, in which running requests finish.
+      # Longer than the pause below and --shutdown-timeout, in which running requests finish.
       terminationGracePeriodSeconds: 70
       automountServiceAccountToken: false
       containers:
@@ -36,6 +36,10 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
+          # Time for the Service to stop sending requests, before the router stops taking them.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: "1", memory: 1Gi}
           securityContext: {runAsNonRoot: true, allowPrivilegeEscalation: false}

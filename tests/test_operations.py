@@ -127,7 +127,7 @@ def test_roles_change_and_workers_drain_under_load(server, plants):
             goes_on("generated_tokens", "decode-0")
             assert workers(server)["prefill-0"] == drained
             assert drained["pools"]["full"]["cached"] >= before["prefill-0"]["pools"]["full"]["cached"] > 0
-            assert baton("drain", "prefill-0", server.url, "--undo").stdout == "prefill-0 is ready\n"
+            assert baton("drain", "prefill-0", "--undo", server.url).stdout == "prefill-0 is ready\n"
             goes_on("generated_tokens", "prefill-0")
         finally:
             enough.set()

@@ -3,12 +3,15 @@
 import json
 import shlex
 import subprocess
+from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
 
+from baton.bench.trace import TraceEntry
 from baton.cli.main import command_parser
 from baton.core.request import Request
+from baton.plan.traffic import sample_of
 from baton.sim.fleet import Fleet
 from support.engines import BATON
 from support.fleets import CONFIG, HARDWARE
@@ -73,6 +76,20 @@ def test_long_prompts_under_a_tight_gap_do(plan):
     assert [round(one["within_targets"], 3) for one in layouts] == sorted(
         (round(one["within_targets"], 3) for one in layouts), reverse=True
     )
+
+
+def test_a_growing_queue_is_no_goodput_however_loose_the_targets(plan):
+    text, layouts, _ = plan(
+        *H100, "--rate", 80, "--input-tokens", 2048, "--output-tokens", 8, "--ttft-ms", 50_000, "--requests", 40
+    )
+    assert ("No layout reaches" in text, [one["goodput_requests_per_s"] for one in layouts]) == (True, [0, 0])
+
+
+def test_a_cell_gets_its_share_of_a_trace_with_a_long_system_prompt():
+    trace = [TraceEntry(100 * n, 2048, 1, [0, 1, 10 + n // 2, 1000 + n]) for n in range(800)]
+    sample = sample_of(trace, 0.25, 10**6)
+    assert sample.rate_per_s == pytest.approx(2.5, rel=0.2)
+    assert set(Counter(entry.hash_ids[2] for entry in sample.entries).values()) == {2}
 
 
 def test_a_trace_that_shares_prefixes_is_cheaper(plan, tmp_path):

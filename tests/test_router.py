@@ -65,3 +65,24 @@ def test_waiting_for_a_worker_has_a_deadline():
     assert not any(router.tick() for _ in range(UNPLACEABLE_TICKS))
     assert [update.error for update in router.tick()] == ["no worker was available for 60 s"]
     assert not router.needs_ticks
+
+
+def test_a_draining_worker_keeps_its_requests_only_until_there_is_another():
+    router = Router(10)
+    join(router)
+    router.submit("a", REQUEST)
+    assert not told(Cancel, router.set_draining("w", True))
+    actions = join(router, "other")
+    assert (told(Cancel, actions), told(Submit, actions), router.jobs["a"].member.id) == (["a.1"], ["a.2"], "other")
+
+
+def test_a_smaller_worker_goes_as_far_as_it_can_and_a_larger_one_on_from_there():
+    router = Router(10)
+    router.submit("a", REQUEST)
+    assert router.join("small", "decode", Hello(Peer("small"), {}, 5, 8, STATUS))[-1].message.request.max_length == 5
+    actions = router.report("small", Report([Output("a.1", [Token(7)] * 3, finish="length")], STATUS))
+    assert ([(len(a.tokens), a.finish) for a in actions if isinstance(a, Update)], told(Submit, actions)) == (
+        [(3, None)],
+        [],
+    )
+    assert join(router)[-1].message.request == Request([1, 2, 7, 7, 7], 5, 1000)

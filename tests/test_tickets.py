@@ -15,6 +15,7 @@ import pytest
 from baton.core.request import Request
 from baton.handoff.control import SenderInfo
 from baton.handoff.messages import Peer
+from baton.router.records import Loan
 from baton.serve.tickets import Tickets
 from support.engines import Server, counter, free_port, is_idle, random_prompt, wait_until
 
@@ -56,6 +57,7 @@ def test_behind_the_real_vllm_router(servers):
                 body, before = {"model": "m", "ignore_eos": True, **FIELDS, **fields}, counter(decode, "prefill_tokens")
                 # The router writes numbers anew, and not always to the last bit of a double. Logprobs are fp32.
                 routed = http.post(path, json=body).json(parse_float=np.float32)
+                assert routed["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
                 assert counter(decode, "prefill_tokens") - before == fields.get("n", 1)
                 assert routed["choices"] == decode.http.post(path, json=body).json(parse_float=np.float32)["choices"]
             body = {"model": "m", "prompt": "The end of it. " * 6, "ignore_eos": True, **FIELDS}
@@ -78,7 +80,7 @@ def test_a_bad_ticket_costs_a_local_prefill_and_dials_nothing(servers):
         return counter(decode, "handoffs_in") - before
 
     with socket.create_server(("127.0.0.1", 0)) as trap:
-        sender, request = SenderInfo(Peer("trap", trap.getsockname()), 1000), Request(prompt, 70, 80)
+        sender, request = Loan(SenderInfo(Peer("trap", trap.getsockname()), 1000), 0), Request(prompt, 70, 80)
         data = base64.urlsafe_b64decode(params["baton_ticket"])
         forged = Tickets(b"guess", b"", 60).issue(request, sender)
         altered = base64.urlsafe_b64encode(data[:32] + base64.urlsafe_b64decode(forged)[32:]).decode()
@@ -95,7 +97,7 @@ def test_a_bad_ticket_costs_a_local_prefill_and_dials_nothing(servers):
 
 
 def test_a_ticket_expires_and_is_for_one_model(monkeypatch):
-    sender, request = SenderInfo(Peer("p"), 9), Request([1, 2], 2, 3)
+    sender, request = Loan(SenderInfo(Peer("p"), 9), 0), Request([1, 2], 2, 3)
     ticket = Tickets(b"secret", b"model", 10).issue(request, sender)
     assert Tickets(b"secret", b"other", 10).redeem(request, ticket, "") is None
     assert Tickets(b"secret", b"model", 10).redeem(request, ticket, "") == sender

@@ -15,7 +15,7 @@ from support.engines import NIXL
 
 UNIT_BYTES = 3 << 20
 UNITS = [("full", 0), ("state", 0), ("full", 1)]
-pytestmark = pytest.mark.parametrize("transport", ["shm", "tcp", NIXL])
+each_transport = pytest.mark.parametrize("transport", ["shm", "tcp", NIXL])
 
 
 class End:
@@ -51,6 +51,7 @@ def run(transport, scenario, secret=b"secret"):
     uvloop.run(main())
 
 
+@each_transport
 def test_messages_and_pages_arrive(transport):
     async def scenario(sender, receiver):
         assert await sender.events.get() == (Peer("d"), Renew("t"))
@@ -68,6 +69,7 @@ def test_messages_and_pages_arrive(transport):
     run(transport, scenario)
 
 
+@each_transport
 def test_a_cancelled_copy_writes_nothing_more(transport):
     async def scenario(sender, receiver):
         memory = receiver.memory["full"].bytes
@@ -86,6 +88,7 @@ def test_a_cancelled_copy_writes_nothing_more(transport):
     run(transport, scenario)
 
 
+@each_transport
 def test_a_wrong_secret_gets_nothing(transport):
     async def scenario(sender, receiver):
         with pytest.raises(OSError, match="different secret"):
@@ -97,6 +100,7 @@ def test_a_wrong_secret_gets_nothing(transport):
 
 
 @pytest.mark.parametrize("greeting", [b"GET / HTTP/1.1\r\n\r\n", b"baton" + bytes([handshake.PROTOCOL_VERSION + 1])])
+@each_transport
 def test_strangers_are_dropped_and_harm_nobody(transport, greeting):
     async def scenario(sender, receiver):
         loop, address = asyncio.get_running_loop(), sender.peers.address
@@ -113,3 +117,15 @@ def test_strangers_are_dropped_and_harm_nobody(transport, greeting):
         await receiver.peers.pull(address, "held", UNITS, [0, 0, 2])
 
     run(transport, scenario)
+
+
+def test_auto_falls_back_to_tcp_when_pools_cannot_be_mapped(monkeypatch):
+    async def refuse(*_):
+        raise ConnectionError("no peer access")
+
+    async def scenario(sender, receiver):
+        await receiver.peers.pull(sender.peers.address, "held", UNITS, [0, 0, 2])
+        assert bytes(receiver.pools["full"].unit(2)) == bytes(sender.pools["full"].unit(0))
+
+    monkeypatch.setattr(HostPools, "borrow", refuse)
+    run("auto", scenario)

@@ -150,3 +150,13 @@ def test_a_slow_step_is_waited_for_but_a_stuck_one_is_not():
     submit(worker, "a", TOKENS)
     assert not any(worker.tick(now, now) for now in range(1, 1000))
     assert only(Exit, [action for now in range(1000, 1031) for action in worker.tick(999, now)])
+
+
+def test_a_suspect_shares_no_step_with_an_export():
+    worker = Worker(Peer("p"), replace(CONFIG, step_tokens=6))
+    stepping = worker.from_peer(OTHER, PREFILL, 0)
+    assert only(Refuse, sent(worker.from_router(Submit("suspect", Request([1], 1, 20), alone=True), 0)))
+    assert only(Refuse, sent(worker.from_peer(OTHER, replace(PREFILL, transfer="u"), 0)))
+    assert [span.sequence_id for span in only(RunStep, finish_step(worker, stepping))[0].plan] == ["suspect"]
+    worker.from_router(Cancel("suspect"), 0)
+    assert not only(Refuse, sent(worker.from_peer(OTHER, replace(PREFILL, transfer="v"), 0)))

@@ -1,4 +1,4 @@
-"""Compiles, for each architecture given, every kernel variant that some checkpoints launch. Prints them as JSON Lines.
+"""Compiles, for each architecture given, the variants of some kernels that checkpoints launch. Prints JSON Lines.
 
 It needs no GPU, but it has to be a process without the interpreter.
 """
@@ -43,7 +43,7 @@ def as_on_a_gpu(graph, memory, device, narrow_types, *rest, tensors=executor.Ten
 
 
 JITFunction.run, executor.Tensors = record, as_on_a_gpu
-for folder in sys.argv[2:]:
+for folder in sys.argv[3:]:
     model = load_model(folder)
     sizes = {"max_rows": 128, "max_spans": 32, "max_length": 2048, "page_tokens": 16, "vocab_size": 400}
     weights, _ = WeightLayout(model.graph).store(model.weights)
@@ -51,7 +51,7 @@ for folder in sys.argv[2:]:
     executor.TorchExecutor(
         model.graph, weights, device="cpu", triton=True, threads=1, pool_sizes=pools, **sizes
     ).warm_up()
-for source, options in variants.values():
+for source, options in (one for one in variants.values() if one[0].name in sys.argv[2].split(",")):
     for architecture in sys.argv[1].split(","):
         kernel = triton.compile(source, GPUTarget("cuda", int(architecture), 32), options)
         facts = {"cubin_bytes": len(kernel.asm["cubin"]), "shared_bytes": kernel.metadata.shared}

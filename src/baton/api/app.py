@@ -62,7 +62,7 @@ class _Api:
         writer = writer_type(Context(generation, self._engine.prompter.tokenizer, model), body)
 
         def with_ticket() -> Json:
-            ticket = self._engine.issue_ticket(replies[0].request, request.scope["server"][0])
+            ticket = self._engine.issue_ticket(replies[0].request, replies[0].cached_tokens, request.scope["server"][0])
             return {
                 "kv_transfer_params": {"do_remote_prefill": True, "do_remote_decode": False, "baton_ticket": ticket}
             }

@@ -18,7 +18,7 @@ class Engine(Protocol):
 
     def cancel(self, request_id: str, *, answered: bool = False) -> None: ...
 
-    def issue_ticket(self, request: Request, local_host: str) -> str | None:
+    def issue_ticket(self, request: Request, cached_tokens: int, local_host: str) -> str | None:
         """With it, another server can fetch this prompt's state. `local_host` is an address that reaches this one."""
 
     def change_worker(

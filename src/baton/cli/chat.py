@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import importlib
+import math
 import sys
 from typing import Any
 
 from baton.cli.client import Client, ServerError, printable
 from baton.cli.flags import add_server, positive
+from baton.core.errors import StartupError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(url: str, api_key: str | None, system: str | None, **settings: Any) -> None:
     client, interactive = Client(url, api_key), sys.stdin.isatty()
+    if not math.isfinite(settings["temperature"] or 0):
+        raise StartupError("--temperature must be a finite number")
     try:
         model = str(client.call("GET", "/v1/models")["data"][0]["id"])
     except (LookupError, TypeError) as error:
@@ -35,7 +39,7 @@ def run(url: str, api_key: str | None, system: str | None, **settings: Any) -> N
     messages = list(opening)
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " if interactive else "").strip()) == "/new":
+            if (line := _read_line(interactive)) == "/new":
                 messages = list(opening)
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
@@ -48,6 +52,16 @@ def run(url: str, api_key: str | None, system: str | None, **settings: Any) -> N
                     print(f"baton: error: {error}", file=sys.stderr)
 
 
+def _read_line(interactive: bool) -> str:
+    try:
+        return input("> " if interactive else "").strip()
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        print()
+        return ""
+
+
 def _show_reply(client: Client, body: dict[str, Any]) -> str:
     """As far as it got."""
     pieces: list[str] = []
@@ -58,6 +72,8 @@ def _show_reply(client: Client, body: dict[str, Any]) -> str:
                 print(printable(choice["delta"].get("reasoning_content") or ""), end="", file=sys.stderr, flush=True)
                 pieces.append(choice["delta"].get("content") or "")
                 print(printable(pieces[-1]), end="", flush=True)
+                if choice.get("finish_reason") == "length":
+                    print(" [out of length]", end="", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         print(" [cancelled]", end="")
     finally:

@@ -73,5 +73,6 @@ def _explain(error: urllib.error.HTTPError) -> str:
     if error.code == 401:
         return "the API key is missing or wrong: give --api-key or set BATON_API_KEY"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return printable(str(json.load(error)["error"]["message"]))
+        if (problem := json.load(error)["error"])["code"] or error.code != 404:
+            return printable(str(problem["message"]))
     return f"{error.url} answered with HTTP {error.code}"

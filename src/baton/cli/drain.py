@@ -1,6 +1,7 @@
 """Move a worker's requests elsewhere and give it no more. It keeps running, with its cache."""
 
 import argparse
+import sys
 import time
 from urllib.parse import quote
 
@@ -19,10 +20,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(worker: str, url: str, api_key: str | None, undo: bool) -> None:
     client, give_up = Client(url, api_key), time.monotonic() + _DEADLINE_S
-    while (
-        state := client.call("PATCH", f"/workers/{quote(worker, safe='')}", {"draining": not undo})["state"]
-    ) == "draining":
-        if time.monotonic() > give_up:
-            raise ServerError(f"{worker} is still draining after {_DEADLINE_S} s: it serves what no other worker can")
+    state, others = client.call("PATCH", f"/workers/{quote(worker, safe='')}", {"draining": not undo})["state"], []
+    while not undo:
+        states = {one["id"]: one["state"] for one in client.call("GET", "/status")["workers"]}
+        state, others = states.pop(worker, "gone"), list(states.values())
+        if state == "drained":
+            break
+        if state != "draining" or time.monotonic() > give_up:
+            raise ServerError(f"{worker} did not drain: it is {state}")
         time.sleep(0.1)
     print(f"{worker} is {state}")
+    if not undo and "ready" not in others:
+        print("baton: warning: no other worker is ready, so it will still get requests", file=sys.stderr)

@@ -16,7 +16,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_server(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", nargs="?", default=DEFAULT_URL, type=_url, help="(default: %(default)s)")
+    parser.add_argument(
+        "url", metavar="URL", nargs="?", default=DEFAULT_URL, type=server_url, help="(default: %(default)s)"
+    )
     key = os.environ.get("BATON_API_KEY")
     parser.add_argument("--api-key", default=key, metavar="KEY", help="(default: $BATON_API_KEY)")
 
@@ -45,5 +47,5 @@ def positive(kind: type[float], most: float = 1e9) -> Callable[[str], float]:
     return number
 
 
-def _url(text: str) -> str:
+def server_url(text: str) -> str:
     return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")

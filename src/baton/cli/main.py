@@ -1,10 +1,13 @@
 """Parses the command line, and turns a failure into one line and an exit status."""
 
+import logging
 import os
 import resource
 import sys
+from typing import Any
 
 from baton.cli import bench, chat, drain, plan, role, router, serve, status, worker
+from baton.cli.flags import DEFAULT_URL, server_url
 from baton.core.errors import BatonError
 from baton.serve.logs import configure_log
 from baton.serve.options import Parser
@@ -29,7 +32,7 @@ def main() -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        arguments = vars(parser.parse_args(_join_flag_values(sys.argv[1:])))
+        arguments = _parse(parser, _join_flag_values(sys.argv[1:]))
         if arguments.pop("version"):
             from importlib.metadata import version
 
@@ -39,7 +42,7 @@ def main() -> int:
         else:
             parser.print_help()
     except BatonError as error:
-        print(f"baton: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        logging.getLogger("baton").error("error: %s", " ".join(str(error).splitlines()))
         return 1
     except KeyboardInterrupt:
         return 130
@@ -48,6 +51,14 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _parse(parser: Parser, words: list[str]) -> dict[str, Any]:
+    """Before Python 3.12, argparse gives up on an optional URL as soon as a flag follows another positional."""
+    parsed, rest = parser.parse_known_args(words)
+    if getattr(parsed, "url", None) == DEFAULT_URL and len(rest) == 1 and not rest[0].startswith("-"):
+        return vars(parsed) | {"url": server_url(rest[0])}
+    return vars(parser.parse_args(words))
 
 
 def _join_flag_values(words: list[str]) -> list[str]:

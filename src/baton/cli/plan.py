@@ -10,6 +10,7 @@ from typing import Any
 
 from baton.cli.flags import add_model, add_targets, check_writable, positive
 from baton.core.errors import StartupError
+from baton.serve.host import physical_cores
 from baton.serve.options import Options, add_options, as_flags
 
 _OPTIONS = {
@@ -60,9 +61,11 @@ def run(**fields: Any) -> None:
         raise StartupError("give the workload as either --rate or --trace")
     if (arguments.tflops is None) != (arguments.memory_gb_per_s is None):
         raise StartupError("--tflops and --memory-gb-per-s go together")
+    if arguments.tflops and given.get("quantization"):
+        raise StartupError("--quantization runs on the native CPU kernels only: plan for it without --tflops")
     check_writable(arguments.json, arguments.plot)
     # A plain worker is a fair rival only with its chunks sized for the target.
-    given.setdefault("target_itl_ms", max(1, arguments.itl_ms if arguments.gap_ms == math.inf else arguments.gap_ms))
+    given.setdefault("target_itl_ms", max(1, min(arguments.itl_ms, arguments.gap_ms)))
     sheet = arguments.tflops and DataSheet(
         arguments.tflops * 1e12, arguments.memory_gb_per_s * 1e9, int(arguments.memory_gib * 2**30)
     )
@@ -83,6 +86,10 @@ def run(**fields: Any) -> None:
     print(f"\nThese are estimates, from {basis if sheet else 'step times measured on this machine'}.")
     if not all(one.simulated for one in shown):
         print("~ is inferred from the simulated layouts nearest to it.")
+    if any(one.overloaded for one in shown):
+        print("Under overload the queue grows without end, so in the long run no request meets the targets.")
+    if (taken := max(one.requests for one in predictions)) < len(trace):
+        print(f"Each simulation took {taken:,} of the trace's {len(trace):,} requests, from its start (--requests).")
     if not all(one.settled for one in shown if one.simulated):
         print("The requests were too few for queues to settle, so this may be too hopeful. Raise --requests.")
     verdict = "Disaggregate" if best.prefill else "Do not disaggregate"
@@ -92,9 +99,10 @@ def run(**fields: Any) -> None:
     if best.within_targets < 0.9:
         print("No layout reaches 90%: this workload needs more or faster workers, or looser targets.")
     if (routers := math.ceil(best.output_tokens_per_s / _ROUTER_TOKENS_PER_S)) > 1:
-        print(f"That is more tokens than one router relays: split the workers among {routers} routers.")
+        print(f"That is more tokens than one router relays: run the line below as {routers} smaller cells.")
     workers = {"prefill": round(best.prefill), "decode": round(best.decode) if best.prefill + best.decode > 1 else 0}
-    needs_hosts = arguments.workers > _GPUS_PER_HOST if sheet else "threads" in given and arguments.workers > 1
+    per_host = _GPUS_PER_HOST if sheet else len(physical_cores()) // given.get("threads", 1)
+    needs_hosts = arguments.workers > max(1, per_host)
     flags = (
         as_flags({name: count for name, count in workers.items() if count} | given) + ["--ray", "auto"] * needs_hosts
     )

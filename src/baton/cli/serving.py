@@ -35,8 +35,8 @@ def check_port(flag: str, port: int) -> None:
         raise StartupError(f"{flag} must be from 0 to 65535, not {port}")
 
 
-def begin(log_format: str, log_requests: bool) -> None:
-    configure_log(log_format, log_requests)
+def begin(log_format: str, log_requests: bool, worker: str = "") -> None:
+    configure_log(log_format, log_requests, worker)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # This process needs only tokenizers. Where PyTorch is installed, transformers would spend seconds importing it.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -58,9 +58,9 @@ def run(
     if host is None:
         host = address.host if is_loopback(address.host) else ""
     # Tried now, so that a mistake shows before the model loads.
-    _listen("--port", host, port).close()
-    health = None if health_port is None else _listen("--health-port", host, health_port)
-    begin(log_format, enable_log_requests)
+    with _listen("--port", host, port):
+        health = None if health_port is None else _listen("--health-port", host, health_port)
+    begin(log_format, enable_log_requests, name if log_format == "json" else "")
 
     import uvloop
 

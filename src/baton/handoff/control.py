@@ -12,6 +12,8 @@ from baton.handoff.messages import Fingerprint, Peer
 Role = Literal["prefill", "decode", "both"]
 # "prefill" includes the copies that overlap with it, so "transfer" is only the time that a handoff adds.
 Phase = Literal["queued", "prefill", "transfer", "decode"]
+# A retry starts where the fault struck, so this many new tokens show that the request did not cause it.
+TOKENS_TO_CLEAR = 4
 
 
 class PoolStatus(Struct, frozen=True):
@@ -74,7 +76,8 @@ class Submit(_Control, frozen=True):
     request: Request
     # The id of the worker to ask first for the prefill.
     preferred_sender: str | None = None
-    may_hand_off: bool = True
+    # It is suspected of a fault, so it is not handed off, and its worker prefills for no other until it is cleared.
+    alone: bool = False
     # Has much of the prompt cached. It is asked before any other, although prefilling is not its role here.
     lender: SenderInfo | None = None
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.bench.workloads import Targets
 from baton.core.request import Request
@@ -22,6 +23,8 @@ CELL_WORKERS = 8
 # Less than this is within the error, and then the simpler layout is the better one.
 _WORTHWHILE_GAIN = 1.05
 _SETTLING_LIFETIMES = 3
+# Waits that grow by this much of the time that passes mean that arrivals outrun the workers.
+_OVERLOAD_SLOPE, _LEAST_REQUESTS_FOR_A_TREND = 0.05, 16
 # Busier than this, prefill workers build queues.
 _SAFELY_BUSY = 0.6
 
@@ -54,6 +57,8 @@ class Prediction:
     simulated: bool = True
     # Whether requests kept arriving for long enough that the load was steady.
     settled: bool = True
+    overloaded: bool = False
+    requests: int = 0
 
     def strain(self, targets: Targets) -> float:
         tails_ms = self.p99_first_token_ms, self.p99_per_token_ms, self.p99_gap_ms
@@ -82,11 +87,14 @@ def predict(machines: Machines, prefill: int, cell: int, source: TrafficSource, 
     each_ms = np.array([1000 * (one.last - one.first) / max(1, one.output_tokens - 1) for one in timings])
     gaps_ms = np.array([1000 * one.worst_gap_s for one in timings])
     within = float((np.stack([first_ms, each_ms, gaps_ms], axis=1) <= targets).all(axis=1).mean())
+    # Whatever the first requests got, later ones wait for ever longer.
+    overloaded = traffic.goes_on and _keeps_growing([one.sent for one in timings], first_ms / 1000)
+    within *= not overloaded
     duration_s, busy_s = max(one.last for one in timings), [seat.busy_s for seat in fleet.seats.values()]
     return Prediction(
         prefill * cells,
         (cell - prefill) * cells,
-        within * traffic.rate_per_s,
+        within * traffic.rate_per_s * cells,
         within,
         cells * sum(one.output_tokens for one in timings) / duration_s,
         median_first_token_ms=float(np.median(first_ms)),
@@ -94,7 +102,9 @@ def predict(machines: Machines, prefill: int, cell: int, source: TrafficSource, 
         median_per_token_ms=float(np.median(each_ms)),
         p99_per_token_ms=float(np.percentile(each_ms, 99)),
         p99_gap_ms=float(np.percentile(gaps_ms, 99)),
-        settled=timings[-1].sent >= _SETTLING_LIFETIMES * min(one.last - one.sent for one in timings),
+        requests=len(timings),
+        overloaded=overloaded,
+        settled=overloaded or timings[-1].sent >= _SETTLING_LIFETIMES * min(one.last - one.sent for one in timings),
         prefill_busy=sum(busy_s[:prefill]) / max(1, prefill) / duration_s,
         decode_busy=sum(busy_s[prefill:]) / (cell - prefill) / duration_s,
     )
@@ -112,11 +122,13 @@ def predict_all(machines: Machines, source: TrafficSource, targets: Targets, poo
 
 
 def ranked(predictions: Sequence[Prediction], targets: Targets) -> list[Prediction]:
-    """By goodput. Among equals, the one with most room to the targets comes first."""
+    """By goodput, or with none, by throughput. Among equals, the simpler and then the less strained comes first."""
 
-    def rank(one: Prediction) -> tuple[float, bool, float]:
+    def rank(one: Prediction) -> tuple[float, float, bool, bool, float]:
         strain = one.strain(targets)
-        return -round(one.within_targets, 3), not one.simulated, math.inf if math.isnan(strain) else strain
+        goodput = round(one.within_targets, 3)
+        throughput = 0 if goodput or math.isnan(one.output_tokens_per_s) else one.output_tokens_per_s
+        return -goodput, -throughput, bool(one.prefill), not one.simulated, math.inf if math.isnan(strain) else strain
 
     return sorted(predictions, key=rank)
 
@@ -124,6 +136,14 @@ def ranked(predictions: Sequence[Prediction], targets: Targets) -> list[Predicti
 def recommended(predictions: Sequence[Prediction], targets: Targets) -> Prediction:
     best, plain = ranked(predictions, targets)[0], ranked([one for one in predictions if not one.prefill], targets)[0]
     return best if best.within_targets > _WORTHWHILE_GAIN * plain.within_targets else plain
+
+
+def _keeps_growing(times_s: Sequence[float], waits_s: NDArray[np.float64]) -> bool:
+    if len(waits_s) < _LEAST_REQUESTS_FOR_A_TREND:
+        return False
+    times, waits = ([np.median(part) for part in np.array_split(one, 4)] for one in (np.array(times_s), waits_s))
+    is_steep = waits[3] - waits[0] > max(waits[0], _OVERLOAD_SLOPE * (times[3] - times[0]))
+    return bool(is_steep and all(np.diff(waits) > 0))
 
 
 def _between(known: Sequence[Prediction], prefill: int, decode: int) -> Prediction:
@@ -134,8 +154,8 @@ def _between(known: Sequence[Prediction], prefill: int, decode: int) -> Predicti
     if below and above:
         weight = (prefill - below.prefill) / (above.prefill - below.prefill)
         low, high = dataclasses.asdict(below), dataclasses.asdict(above)
-        mixed = {name: low[name] + weight * (high[name] - low[name]) for name in low}
-        return dataclasses.replace(Prediction(**mixed), prefill=prefill, decode=decode, simulated=False, settled=True)
+        mixed = {name: low[name] + weight * (high[name] - low[name]) for name in low if isinstance(low[name], float)}
+        return dataclasses.replace(Prediction(**mixed), prefill=prefill, decode=decode, simulated=False)
     # Past the last simulated ratio, goodput is taken to fall with the scarce role, once that has no time to spare.
     edge = below or above
     assert edge

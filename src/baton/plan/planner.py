@@ -76,8 +76,7 @@ def _enough_requests(machines: Machines, workload: Workload, lengths: list[tuple
 
 def _traffic(workload: Workload, requests: int, share: float) -> Traffic:
     if workload.rate_per_s is None:
-        span_s = (workload.trace[-1].timestamp - workload.trace[0].timestamp) / 1000
-        return Traffic(sample_of(workload.trace, share, requests), len(workload.trace) / max(1, span_s))
+        return sample_of(workload.trace, share, requests)
     times_s = poisson_times_s(workload.rate_per_s * share, requests)
     entries = [TraceEntry(1000 * at_s, workload.input_tokens, workload.output_tokens) for at_s in times_s]
-    return Traffic(entries, workload.rate_per_s)
+    return Traffic(entries, workload.rate_per_s * share, goes_on=True)

@@ -37,7 +37,7 @@ def table(predictions: Sequence[Prediction]) -> Table:
         first = (
             name + " ~" * (not one.simulated),
             describe_value(one.goodput_requests_per_s),
-            f"{one.within_targets:.0%}",
+            "overload" if one.overloaded else f"{one.within_targets:.0%}",
         )
         result.add_row(*first, *([] if math.isnan(one.output_tokens_per_s) else cells))
     return result

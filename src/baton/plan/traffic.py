@@ -2,17 +2,21 @@
 
 import itertools
 import random
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton.bench.trace import BLOCK_TOKENS, TraceEntry
 
+_COMMON_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Traffic:
     entries: list[TraceEntry]
-    # What the entries stand for, over the whole fleet.
     rate_per_s: float
+    # The entries are the start of a load that never lets up.
+    goes_on: bool
 
     def prompts(self) -> Iterator[list[int]]:
         """Only their likeness matters, so a block of text is one token over and over."""
@@ -24,11 +28,11 @@ class Traffic:
             yield (tokens + [next(fresh)] * (entry.input_length - len(tokens)))[: entry.input_length]
 
 
-def sample_of(trace: list[TraceEntry], share: float, most: int) -> list[TraceEntry]:
-    """Conversations stay whole. The first block is often a system prompt, so the second tells them apart."""
-    chance, kept = random.Random(0), dict[object, bool]()
-    names = (
-        tuple(entry.hash_ids[:2]) if len(entry.hash_ids or []) > 1 and entry.hash_ids else object() for entry in trace
-    )
+def sample_of(trace: list[TraceEntry], share: float, most: int) -> Traffic:
+    """Conversations stay whole. Each is known by its first block that is not one that many requests have."""
+    uses = Counter(hash_id for entry in trace for hash_id in entry.hash_ids or [])
+    chance, kept, common = random.Random(0), dict[object, bool](), max(2, _COMMON_SHARE * share * len(trace))
+    names = (next((one for one in entry.hash_ids or [] if uses[one] <= common), object()) for entry in trace)
     sample = [entry for entry, name in zip(trace, names, strict=True) if kept.setdefault(name, chance.random() < share)]
-    return (sample or trace[:1])[:most]
+    sample = (sample or trace[:1])[:most]
+    return Traffic(sample, len(sample) / max(1, (sample[-1].timestamp - sample[0].timestamp) / 1000), goes_on=False)

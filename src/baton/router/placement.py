@@ -14,16 +14,18 @@ _LEAST_LOAN_PAGES = 16
 
 
 def can_place(members: Collection[Member], job: Job) -> bool:
-    return any(member.hello.max_length >= job.request.max_length for member in members)
+    return any(member.can_go_on_with(job) for member in members)
 
 
 def best_decoder(members: Collection[Member], job: Job) -> Member | None:
     """Prefill workers stand in when there is no other, and draining ones when there is no other at all.
 
+    One that is too small for the whole reply takes it as far as it can, which for most replies is to their end.
     The choices of one prompt go to one worker, which computes or imports it once.
     """
-    able = [member for member in members if member.hello.max_length >= job.request.max_length]
+    able = [member for member in members if member.can_go_on_with(job)]
     able = [member for member in able if not member.draining] or able
+    able = [member for member in able if member.hello.max_length >= job.request.max_length] or able
     able = [member for member in able if member.role != "prefill"] or able
     able = [member for member in able if not member.isolating]
     able = [member for member in able if member.responsive] or able

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.core.keys import Key, extend_keys
 from baton.core.request import Request
-from baton.handoff.control import Hello, Role, SenderInfo, WorkerStatus
+from baton.handoff.control import TOKENS_TO_CLEAR, Hello, Role, SenderInfo, WorkerStatus
 
 # A request that was in this many faults in a row is retried alone. A fault while it is alone is its own.
 _FAULTS_BEFORE_ISOLATION = 2
-# A retry starts where the fault struck, so this many new tokens show that the request did not cause it.
-_TOKENS_TO_CLEAR = 4
 _FULL = 0.9
+
+
+class Loan(NamedTuple):
+    """A worker outside this cluster has just computed the prompt."""
+
+    lender: SenderInfo
+    # What it had found in its cache then. Its hit on its own work is none.
+    cached_tokens: int
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +61,9 @@ class Member:
     @property
     def as_sender(self) -> SenderInfo:
         return SenderInfo(self.hello.peer, self.hello.max_length)
+
+    def can_go_on_with(self, job: Job) -> bool:
+        return self.hello.max_length >= min(job.request.max_length, len(job.tokens) + 1)
 
     def note_keys(self, changes: dict[Key, bool]) -> None:
         for key, is_cached in changes.items():
@@ -117,12 +127,14 @@ class Job:
     def advance(self, token_ids: list[int]) -> None:
         self.tokens += token_ids[len(self.tokens) - self.next_position :]
         self.next_position += len(token_ids)
-        if self.next_position >= self.fault_position + _TOKENS_TO_CLEAR:
+        if self.next_position >= self.fault_position + TOKENS_TO_CLEAR:
             self.faults = 0
 
     def remainder(self) -> Request:
         """Sampling depends on the position alone, so this continues the same answer on any worker."""
-        return replace(self.request, tokens=list(self.tokens), report_from=self.next_position, family=self.family)
+        limit = min(self.request.max_length, self.member.hello.max_length if self.member else self.request.max_length)
+        tokens, position = list(self.tokens), self.next_position
+        return replace(self.request, tokens=tokens, report_from=position, max_length=limit, family=self.family)
 
     def prefix_keys(self, page_tokens: int) -> list[Key]:
         extend_keys(self.keys, self.tokens, len(self.tokens) - 1, page_tokens, self.request.cache_salt)

@@ -14,14 +14,13 @@ from baton.handoff.control import (
     Ping,
     Report,
     Role,
-    SenderInfo,
     Senders,
     Submit,
     ToWorker,
 )
 from baton.handoff.messages import Fingerprint, mismatch
 from baton.router.placement import best_decoder, best_prefiller, can_place
-from baton.router.records import Job, Member
+from baton.router.records import Job, Loan, Member
 
 # Deadlines are counted in ticks, not read off a clock: a router that was itself paused must not blame its workers.
 TICK_S = 1.0
@@ -88,9 +87,9 @@ class Router:
         beyond_rows, queued = len(self.jobs) + count - self.decode_rows, self.waiting_count
         return max(beyond_rows, queued + count if queued else 0) <= self._max_waiting
 
-    def submit(self, request_id: str, request: Request, lender: SenderInfo | None = None) -> list[RouterAction]:
+    def submit(self, request_id: str, request: Request, loan: Loan | None = None) -> list[RouterAction]:
         job = Job(request_id, next(self._arrivals), request, list(request.tokens), request.report_from)
-        job.outside_lender = lender
+        job.outside_lender, job.cached_tokens = loan or (None, None)
         self.jobs[request_id] = self._unplaced[request_id] = job
         return self._place()
 
@@ -120,7 +119,7 @@ class Router:
         self._fingerprint, keys = hello.fingerprint, set(hello.cached_keys)
         hello = replace(hello, cached_keys=[])
         self.members[worker] = Member(worker, role, hello, hello.status, cached_keys=keys, draining=draining)
-        return self._announce() + self._place()
+        return self._move_off_draining() + self._announce() + self._place()
 
     def set_role(self, worker: str, role: Role) -> list[RouterAction]:
         self.members[worker].role = role
@@ -128,13 +127,8 @@ class Router:
 
     def set_draining(self, worker: str, draining: bool) -> list[RouterAction]:
         """Its requests go on elsewhere at once, if there is an elsewhere."""
-        member, actions = self.members[worker], list[RouterAction]()
-        member.draining = draining
-        others = [one for one in self.members.values() if not one.draining]
-        for job in list(member.jobs.values()) if draining else ():
-            if can_place(others, job) and not job.suspect:
-                actions += [Tell(worker, Cancel(job.attempt)), *self._retry(job, None)]
-        return actions + self._announce() + self._place()
+        self.members[worker].draining = draining
+        return self._move_off_draining() + self._announce() + self._place()
 
     def leave(self, worker: str, fault: str | None) -> list[RouterAction]:
         """`fault` says how it died. It is None if the worker left in good order, so that no request is suspected."""
@@ -189,6 +183,14 @@ class Router:
         senders = {one.id: one.as_sender for one in members if one.role == "prefill" and not one.draining}
         return [Tell(member.id, Senders({} if member.role == "prefill" else senders)) for member in members]
 
+    def _move_off_draining(self) -> list[RouterAction]:
+        actions: list[RouterAction] = []
+        others = [member for member in self.members.values() if not member.draining]
+        for member in [member for member in self.members.values() if member.draining]:
+            for job in [job for job in member.jobs.values() if can_place(others, job) and not job.suspect]:
+                actions += [Tell(member.id, Cancel(job.attempt)), *self._retry(job, None)]
+        return actions
+
     def _evacuate(self, member: Member, fault: str | None, involved: set[Job]) -> list[RouterAction]:
         jobs = list(member.jobs.values())
         return [action for job in jobs for action in self._retry(job, fault if job in involved else None)]
@@ -203,6 +205,8 @@ class Router:
             member.isolating = member.isolating and job.suspect
             if job.cached_tokens is None:
                 job.cached_tokens = output.cached_tokens
+        if output.finish == "length" and job.next_position < job.request.max_length:
+            return [Update(job.id, output.tokens, job.cached_tokens or 0), *self._retry(job, None)]
         if output.finish:
             return [self._finish(job, output.tokens, output.finish, output.error)]
         if output.tokens:
@@ -258,5 +262,5 @@ class Router:
         prefiller = None if job.suspect or job.outside_lender else best_prefiller(self.members.values(), member, job)
         job.begin_prefill(prefiller)
         lender = prefiller.as_sender if prefiller and job.borrows else job.outside_lender
-        submit = Submit(job.attempt, job.remainder(), prefiller.id if prefiller else None, not job.suspect, lender)
+        submit = Submit(job.attempt, job.remainder(), prefiller.id if prefiller else None, job.suspect, lender)
         return Tell(member.id, submit)

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from typing import Any, Self
 
-from baton.handoff.control import Goodbye, Report, ToWorker
+from baton.handoff.control import Goodbye, Report, Role, ToWorker
 from baton.handoff.messages import mismatch
 from baton.models.loader import load_model
 from baton.serve.engine import Engine
@@ -16,6 +16,7 @@ from baton.serve.options import Options
 from baton.transport.frames import Link, receive_frame, send_frame
 from baton.transport.handshake import RefusedError, shake_hands
 from baton.transport.joining import JOIN_DEADLINE_S, Join, Verdict
+from baton.transport.sockets import is_loopback
 
 _logger = logging.getLogger("baton")
 
@@ -73,6 +74,11 @@ class ClusterEngine(Engine):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def change_worker(self, worker: str, role: Role | None, draining: bool | None) -> dict[str, Any]:
+        status = super().change_worker(worker, role, draining)
+        self._fit_limit()
+        return status
+
     def _worker_statuses(self) -> list[dict[str, Any]]:
         return [self._member_status(self._router.members[worker]) for worker in sorted(self._router.members)]
 
@@ -118,6 +124,9 @@ class ClusterEngine(Engine):
         self._fit_limit()
         self._joined.set()
         _logger.info("%s joined from %s, for sequences of up to %d tokens", worker, host, join.hello.max_length)
+        addresses = filter(None, (member.hello.peer.tcp_address for member in self._router.members.values()))
+        if len({is_loopback(address[0]) for address in addresses}) > 1:
+            _logger.warning("warning: some workers listen on loopback, where the others cannot reach them; give --host")
         try:
             await remote.link.attach(sock)
             await remote.link.closed.wait()

@@ -80,6 +80,7 @@ def prepare(
     weights, digest = compute.layout(graph, threads).store(model.weights)
 
     fingerprint = front.identity | _fingerprint(model, digest, spec, compute)
+    fingerprint["transport"] = "nixl" if options.transport == "nixl" else "shm or tcp"
     workers = [
         WorkerSetup(
             id=ids[index],

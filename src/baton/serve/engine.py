@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from baton.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from baton.core.request import Request, Update
 from baton.handoff.control import Hello, Report, Role, ToWorker
-from baton.router.records import Member
+from baton.router.records import Loan, Member
 from baton.router.router import TICK_S, Expel, Moved, Router, RouterAction, Tell
 from baton.serve.front import Front
 from baton.serve.ledger import Ledger
@@ -72,12 +72,12 @@ class Engine:
         if not self._router.has_room_for(len(requests)):
             raise OverloadedError(f"the queue is full: its limit is {self._max_waiting} requests (--max-waiting)")
         ids = [engine_id(label, f"{self._incarnation}-{next(self._numbers)}") for _ in requests]
-        lender = self._tickets.redeem(requests[0], ticket, ids[0]) if ticket and requests else None
+        loan = self._tickets.redeem(requests[0], ticket, ids[0]) if ticket and requests else None
         for request_id, request in zip(ids, requests, strict=True):
             self._listeners[request_id] = on_update
             self._ledger.arrived(request_id, request)
-            own_lender = lender if lender and request.tokens == requests[0].tokens else None
-            self._carry_out(self._router.submit(request_id, request, own_lender))
+            own_loan = loan if loan and request.tokens == requests[0].tokens else None
+            self._carry_out(self._router.submit(request_id, request, own_loan))
         return ids
 
     def cancel(self, request_id: str, *, answered: bool = False) -> None:
@@ -92,10 +92,11 @@ class Engine:
             listener(Update(request_id, [], 0, "error", "the engine shut down before the reply was finished"))
             self.cancel(request_id)
 
-    def issue_ticket(self, request: Request, local_host: str) -> str | None:
+    def issue_ticket(self, request: Request, cached_tokens: int, local_host: str) -> str | None:
         if (holder := self._router.holder_of(request)) is None:
             return None
-        return self._tickets.issue(request, replace(holder.as_sender, peer=reachable_at(holder.hello.peer, local_host)))
+        lender = replace(holder.as_sender, peer=reachable_at(holder.hello.peer, local_host))
+        return self._tickets.issue(request, Loan(lender, cached_tokens))
 
     def change_worker(self, worker: str, role: Role | None, draining: bool | None) -> dict[str, Any]:
         if (member := self._router.members.get(worker)) is None:

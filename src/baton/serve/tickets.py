@@ -9,14 +9,14 @@ from array import array
 import msgspec
 
 from baton.core.request import Request
-from baton.handoff.control import SenderInfo
+from baton.router.records import Loan
 from baton.serve.logs import note
 
 _SIGNATURE_BYTES = 32
 
 
 class _Ticket(msgspec.Struct, array_like=True):
-    sender: SenderInfo
+    loan: Loan
     # On the wall clock. Skew between hosts can only cost a local prefill, or let a ticket live that much longer.
     expires_at: float
     nonce: bytes
@@ -29,11 +29,11 @@ class Tickets:
         # Nonces with their expiry, in order of use.
         self._used: dict[bytes, float] = {}
 
-    def issue(self, request: Request, sender: SenderInfo) -> str:
-        body = msgspec.msgpack.encode(_Ticket(sender, time.time() + self._lifetime_s, secrets.token_bytes(12)))
+    def issue(self, request: Request, loan: Loan) -> str:
+        body = msgspec.msgpack.encode(_Ticket(loan, time.time() + self._lifetime_s, secrets.token_bytes(12)))
         return base64.urlsafe_b64encode(self._signature(request, body) + body).decode()
 
-    def redeem(self, request: Request, text: str, about: str) -> SenderInfo | None:
+    def redeem(self, request: Request, text: str, about: str) -> Loan | None:
         """None unless it was issued for this very prompt, is still good, and is used here for the first time."""
         try:
             data = base64.urlsafe_b64decode(text)
@@ -50,7 +50,7 @@ class Tickets:
             note("its ticket has expired or was used before, so it is prefilled here", about)
             return None
         self._used[ticket.nonce] = ticket.expires_at
-        return ticket.sender
+        return ticket.loan
 
     def _signature(self, request: Request, body: bytes) -> bytes:
         signed = body, request.cache_salt, array("i", request.tokens).tobytes()

@@ -10,6 +10,7 @@ import logging
 import os
 import secrets
 import socket
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ from baton.transport.pages import Page, Region, to_its_end
 T = TypeVar("T")
 # NIXL's own progress thread would burn a core for good, so both sides poll while a copy runs, and ever more rarely.
 _LONGEST_POLL_S, _POLL_GROWTH = 0.02, 0.02
+# Longer than TCP goes on trying.
+_LINGER_S = 1200
 
 
 class Remote:
@@ -46,9 +49,15 @@ class NixlAgent:
 
         logging.getLogger("nixl").setLevel(logging.ERROR)
         self._regions = regions
+        self._linger_until = 0.0
+        self._lingering: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "nixl")
         self._remotes: weakref.WeakValueDictionary[bytes, Remote] = weakref.WeakValueDictionary()
-        self._agent: Any = nixl_agent(f"baton-{secrets.token_hex(8)}", nixl_agent_config(enable_prog_thread=False))
+        try:
+            self._agent: Any = nixl_agent(f"baton-{secrets.token_hex(8)}", nixl_agent_config(enable_prog_thread=False))
+        except Exception as error:
+            advice = "check UCX_NET_DEVICES and UCX_TLS, or set NIXL_LOG_LEVEL=ERROR to see why"
+            raise OSError(f"NIXL did not start ({error}): {advice}") from error
         for region in regions.values():
             self._agent.register_memory(
                 [(region.address, region.size_bytes, region.gpu or 0, "")], _memory_type(region)
@@ -80,8 +89,18 @@ class NixlAgent:
         try:
             await self._poll(lambda: (self._agent.get_new_notifs(), waiting.done())[1])
             waiting.result()
+        except OSError:
+            # The read may outlive this connection, and holds the reader's pages until it is served.
+            self._linger_until = time.monotonic() + _LINGER_S
+            if self._lingering is None or self._lingering.done():
+                self._lingering = asyncio.create_task(self._linger())
+            raise
         finally:
             waiting.cancel()
+
+    async def _linger(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._poll(lambda: (self._agent.get_new_notifs(), time.monotonic() > self._linger_until)[1])
 
     async def _read(self, remote: Remote, pages: Sequence[tuple[Kind, int, int]]) -> None:
         def start() -> Any:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from baton.core.state import Unit
 from baton.handoff.messages import Peer, PeerMessage
 from baton.transport.frames import Link, receive_frame, send_frame
@@ -115,9 +117,12 @@ class Peers:
         sock, purpose = await self._dial(sender, for_pages=True)
         try:
             return sock, self._ways[purpose], await self._ways[purpose].accept(sock)
-        except BaseException:
+        except BaseException as error:
             sock.close()
-            raise
+            if not (isinstance(error, OSError) and (self._transport, purpose) == ("auto", "shm")):
+                raise
+        # Workers may share a host and still be unable to map each other's pools, as on GPUs without peer access.
+        return await self._open_reader(replace(sender, unix_address=None))
 
     async def _dial(self, peer: Peer, *, for_pages: bool) -> tuple[socket.socket, _Purpose]:
         if self._transport in ("auto", "shm"):

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 from baton.core.keys import Key
 from baton.core.request import Request
 from baton.core.state import Unit
+from baton.handoff.control import TOKENS_TO_CLEAR
 from baton.handoff.messages import Peer, Prefill, Send, ToSender, mismatch
 from baton.handoff.sender import Compute, Free, Sender, SenderEffect
 from baton.scheduler.scheduler import Scheduler
-from baton.scheduler.sequence import Sequence
+from baton.scheduler.sequence import Phase, Sequence
 from baton.worker.actions import Action, Note
 from baton.worker.config import WorkerConfig
 
 _REMEMBERED_DECLINES = 1024
+_RETRYING = "it is retrying a request alone"
 
 
 class Exports:
@@ -23,6 +25,13 @@ class Exports:
         self._scheduler = scheduler
         self._actions = actions
         self._declined: deque[Key] = deque(maxlen=_REMEMBERED_DECLINES)
+        self._suspect: Sequence | None = None
+
+    def make_way_for(self, suspect: Sequence) -> None:
+        """Or it would be blamed for a fault that an export caused."""
+        self._suspect = suspect
+        for transfer in list(self.sender.exports):
+            self._carry_out(self.sender.fail(transfer, _RETRYING, declined=True))
 
     def receive(self, receiver: Peer, message: ToSender, now: float) -> None:
         self._carry_out(self.sender.receive(receiver, message, now))
@@ -72,6 +81,13 @@ class Exports:
             problem = f"it hands off prompts of 2 to {self._config.max_length} tokens, not {length}"
         if problem:
             self._carry_out(self.sender.fail(prefill.transfer, problem))
+            return
+        if (
+            (one := self._suspect)
+            and one.phase is not Phase.ENDED
+            and one.report_from < one.request.report_from + TOKENS_TO_CLEAR
+        ):
+            self._carry_out(self.sender.fail(prefill.transfer, _RETRYING, declined=True))
             return
         request = Request(prefill.tokens, report_from=length, max_length=length, cache_salt=prefill.cache_salt)
         self._actions.append(Note(f"export of {length - 1} tokens asked for", prefill.transfer))

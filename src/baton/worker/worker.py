@@ -168,8 +168,10 @@ class Worker:
     def _enqueue(self, submit: Submit) -> Sequence:
         request = submit.request
         sequence = self.scheduler.add(submit.attempt, request)
+        if submit.alone:
+            self.exports.make_way_for(sequence)
         # Logits are not part of a snapshot, so a prompt is scored where it is computed.
-        if submit.may_hand_off and request.report_from >= len(request.tokens):
+        elif request.report_from >= len(request.tokens):
             self.imports.offer(sequence, submit.preferred_sender, submit.lender)
         return sequence
 

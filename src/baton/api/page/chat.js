@@ -40,12 +40,13 @@ export function startChat() {
   byId("chat").onsubmit = async (event) => {
     event.preventDefault();
     const content = byId("message").value.trim();
-    if (running) return running.abort();
-    if (!content) return;
+    if (running || !content) return;
     [running, byId("message").value, byId("send").textContent] = [new AbortController(), "", "Stop"];
     await ask(content);
     [running, byId("send").textContent] = [null, "Send"];
   };
+  // Enter also clicks this button, but should not stop a reply while the next message is typed.
+  byId("send").onclick = () => document.activeElement === byId("message") || running?.abort();
   byId("forget").onclick = () => {
     running?.abort();
     messages = [];

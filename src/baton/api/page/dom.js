@@ -26,4 +26,4 @@ export function bar(parts) {
 }
 
 export const count = (value) => Math.round(value).toLocaleString("en");
-export const duration = (seconds) => (seconds < 1 ? `${(1000 * seconds).toPrecision(3)} ms` : `${seconds.toFixed(2)} s`);
+export const duration = (seconds) => (seconds < 0.999 ? `${(1000 * seconds).toPrecision(3)} ms` : `${seconds.toFixed(2)} s`);

@@ -15,15 +15,17 @@ function complain(text) {
 
 async function changeWorker(id, body) {
   document.activeElement.blur();
-  await call(`workers/${encodeURIComponent(id)}`, { method: "PATCH", body }).then(refresh, (error) => complain(error.message));
+  await call(`workers/${encodeURIComponent(id)}`, { method: "PATCH", body }).then(refresh, (error) => alert(error.message));
 }
+
+const menuMayBeOpen = () => byId("workers").querySelector(CSS.supports("selector(:open)") ? ":open" : "select:focus");
 
 function draw(status, activity) {
   byId("model").textContent = status.model;
   const promise = status.same_answer ? "" : " · the same-answer promise is off";
   byId("summary").textContent = `${status.requests} live request${status.requests === 1 ? "" : "s"}${promise}`;
   // New rows would close an open menu, or swallow a click that has begun.
-  if (!pointerIsDown && !byId("workers").contains(document.activeElement)) {
+  if (!pointerIsDown && !menuMayBeOpen()) {
     byId("workers").replaceChildren(...status.workers.map((worker) => workerRow(worker, changeWorker)));
   }
   byId("charts").replaceChildren(...charts(activity.seconds));

@@ -161,7 +161,8 @@ class TritonOps(PlainOps):
             **paging,
         )
         span_count, block = len(step.spans), max(16, next_power_of_2(op.head_dim))
-        rows, wide = max(_ATTENTION_ROWS, next_power_of_2(group)), block > 128 or self._precise
+        # fp32 products do without tensor cores, and in large tiles would spill out of the registers.
+        rows, wide = max(16 if self._precise else _ATTENTION_ROWS, next_power_of_2(group)), block > 128 or self._precise
         partials = self._partials if step.decoding and span_count <= _MOST_SPANS_SPLIT else None
         shared = {"HEADS": heads, "DIM": op.head_dim, "SPLIT": _SPLIT_TOKENS, "BLOCK": block, **_EXACT}
         if partials is None:
@@ -180,7 +181,7 @@ class TritonOps(PlainOps):
             op.scale * math.log2(math.e),
             GROUP=group,
             PRECISE=self._precise,
-            TILE=32 if wide else 64,
+            TILE=16 if self._precise else 32 if wide else 64,
             ROWS=rows,
             num_warps=8 if wide else 4,
             num_stages=2,
