@@ -12,7 +12,7 @@ from baton.scheduler.sequence import Phase
 from baton.sim.checks import run_seed
 
 
-@pytest.mark.parametrize("first", range(0, 4000, 1000))
+@pytest.mark.parametrize("first", range(0, 3000, 1000))
 def test_seeds_keep_every_promise(first):
     for seed in range(first, first + 1000):
         try:

@@ -52,27 +52,18 @@ class ClusterEngine(Engine):
         self._secret, self._identity = secret, front.identity
         self._context_tokens = front.prompter.context_tokens
         self._remotes: dict[str, _RemoteLink] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
         self._joined = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         self.prompter.compiler.index_vocabulary()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        self.abort_requests()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
     def describe(self) -> list[str]:
         return ["workers join with: baton worker MODEL --role ROLE --router URL"]
 
     def admit(self, sock: socket.socket) -> None:
         """Takes over a connection from what may be a worker."""
-        task = asyncio.create_task(self._answer(sock))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._spawn(self._answer(sock))
 
     def change_worker(self, worker: str, role: Role | None, draining: bool | None) -> dict[str, Any]:
         status = super().change_worker(worker, role, draining)

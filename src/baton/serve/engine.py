@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, Self, assert_never
 
 from msgspec.structs import replace
@@ -48,12 +48,16 @@ class Engine:
         # A worker may outlive its router, and must not take a new request for an old one.
         self._incarnation, self._numbers = secrets.token_hex(4), itertools.count()
         self._ticking = False
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         raise NotImplementedError
 
     async def __aexit__(self, *_: object) -> None:
-        raise NotImplementedError
+        self.abort_requests()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def describe(self) -> list[str]:
         """For the banner."""
@@ -129,6 +133,12 @@ class Engine:
 
     def activity(self) -> dict[str, Any]:
         return self._ledger.activity()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """It is cancelled when the engine stops."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _worker_statuses(self) -> list[dict[str, Any]]:
         raise NotImplementedError

@@ -22,14 +22,13 @@ class LocalEngine(Engine):
             self._deployment = prepare(model, options, options.workers(), wiring)
         super().__init__(self._deployment.front, options, wiring.secret, model_name)
         self._supervisors: dict[str, Supervisor] = {}
-        self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         for setup, process in zip(self._deployment.workers, self._processes, strict=True):
             callbacks = partial(self._from_worker, setup.id), partial(self._leave, setup.id)
             self._supervisors[setup.id] = Supervisor(setup, self._deployment.weights.fd, process, *callbacks)
+            self._spawn(self._supervisors[setup.id].run())
         self._links.update(self._supervisors)
-        self._tasks = [asyncio.create_task(supervisor.run()) for supervisor in self._supervisors.values()]
         try:
             # Once the workers have their setups, so that it overlaps with their start.
             await asyncio.sleep(_SETUP_SENT_S)
@@ -40,12 +39,6 @@ class LocalEngine(Engine):
             raise
         self._most_rows = self._router.decode_rows
         return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.abort_requests()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def describe(self) -> list[str]:
         return self._deployment.describe()

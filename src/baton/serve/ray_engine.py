@@ -77,7 +77,7 @@ class RayEngine(ClusterEngine):
         await super().__aenter__()
         host = self._ray.util.get_node_ip_address()
         listener = listen(host, 0)
-        self._tasks.add(asyncio.create_task(accept_forever(listener, self.admit)))
+        self._spawn(accept_forever(listener, self.admit))
         try:
             self._place(RouterAddress(host, listener.getsockname()[1], speaks_http=False))
             await self._wait_for_workers()
