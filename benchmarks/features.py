@@ -1,7 +1,11 @@
-"""What the handoff, speculation, int8 and a long context cost or gain, each in alternation with its baseline."""
+"""What the handoff, speculation, int8 and a long context cost or gain, each in alternation with its baseline.
+
+usage: features.py [NAME...]
+"""
 
 import math
 import statistics
+import sys
 
 from harness import HANDOFF, MODEL, Server, limits, prompts, serve
 
@@ -19,10 +23,15 @@ def handoff() -> None:
     """One thread computes the prompt in each case."""
     with serve("--threads", "1") as local, serve(*HANDOFF) as shm, serve(*HANDOFF, "--transport", "tcp") as tcp:
         rounds = [[one.token_times(prompts().fresh(1024), 1)[0] for one in (local, shm, tcp)] for _ in range(5)]
-    local_s, shm_s, tcp_s = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"first token of 1,024: {local_s:.2f} s local, {shm_s / local_s - 1:+.1%} shm, {tcp_s / local_s - 1:+.1%} tcp"
-    )
+        local_s, *handed_s = map(statistics.median, zip(*rounds, strict=True))
+        for name, server, total_s in zip(("shm", "tcp"), (shm, tcp), handed_s, strict=True):
+            # The machine's drift is larger than the effect, so the server's own timeline is given too.
+            timelines = [one["phases"] for one in server.http.get("/activity").json()["requests"]]
+            added_s = statistics.median(sum(p["seconds"] for p in one if p["phase"] != "prefill") for one in timelines)
+            print(
+                f"first token of 1,024 over {name}: {total_s / local_s - 1:+.1%} on {local_s:.2f} s local; "
+                f"{1000 * added_s:.0f} ms ({added_s / total_s:.1%}) outside prefill"
+            )
 
 
 def speculation() -> None:
@@ -62,4 +71,5 @@ def long_context() -> None:
 
 
 for benchmark in (handoff, speculation, int8_perplexity, long_context):
-    benchmark()
+    if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
+        benchmark()
