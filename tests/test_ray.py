@@ -18,9 +18,6 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # How soon a lost node is noticed.
-    "RAY_health_check_initial_delay_ms": "0",
-    "RAY_health_check_period_ms": "500",
 }
 
 

@@ -13,6 +13,7 @@ from baton.backends.torch.inputs import buckets
 from baton.models.loader import load_model
 from baton.serve import compute, deployment
 from baton.serve.options import Options
+from baton.serve.setup import Wiring
 from support import ON_GPU
 from support.checkpoints import FAMILIES, reference_logprobs, write_checkpoint
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
@@ -88,7 +89,8 @@ def test_a_bucket_holds_the_largest_batch():
 
 def test_each_worker_gets_a_gpu_or_a_share_of_one(tiny, monkeypatch):
     monkeypatch.setattr(compute, "_find_gpus", lambda required: [10 * GIB, 10 * GIB])
-    prepared = deployment.prepare(str(tiny("llama")), Options(prefill=2, decode=1, max_num_seqs=10**6))
+    options = Options(prefill=2, decode=1, max_num_seqs=10**6)
+    prepared = deployment.prepare(str(tiny("llama")), options, options.workers(), Wiring(b"secret"))
     pools = [one.config.pool_sizes["full"] * one.config.spec.unit_bytes["full"] / GIB for one in prepared.workers]
     assert [(one.device, one.kernels) for one in prepared.workers] == [
         (f"cuda:{index}", "triton") for index in (0, 1, 0)

@@ -88,7 +88,8 @@ class Server(Command):
         try:
             wait_until(lambda: "serving" in self.log or self.process.poll() is not None, 120)
             assert self.process.poll() is None, self.log
-        except BaseException:
+        except BaseException as error:
+            error.add_note(self.log)
             self.process.kill()
             raise
         self.port = int(re.search(r"serving .* at http://[\d.]+:(\d+)", self.log)[1])
