@@ -88,16 +88,18 @@ def test_a_bucket_holds_the_largest_batch():
 
 
 def test_each_worker_gets_a_gpu_or_a_share_of_one(tiny, monkeypatch):
+    def prepare(options):
+        return deployment.prepare(str(tiny("llama")), options, options.workers(), Wiring(b"secret"))
+
     monkeypatch.setattr(compute, "_find_gpus", lambda required: [10 * GIB, 10 * GIB])
-    options = Options(prefill=2, decode=1, max_num_seqs=10**6)
-    prepared = deployment.prepare(str(tiny("llama")), options, options.workers(), Wiring(b"secret"))
+    prepared = prepare(Options(prefill=2, decode=1, max_num_seqs=10**6))
     pools = [one.config.pool_sizes["full"] * one.config.spec.unit_bytes["full"] / GIB for one in prepared.workers]
     assert [(one.device, one.kernels) for one in prepared.workers] == [
         (f"cuda:{index}", "triton") for index in (0, 1, 0)
     ]
     assert pools == pytest.approx([0.9 * (10 - 4) / 2, 0.9 * (10 - 2), 0.9 * (10 - 4) / 2], abs=0.01)
     with pytest.raises(StartupError, match=r"of GPU memory.*lower --kv-cache-tokens"):
-        deployment.prepare(str(tiny("llama")), Options(kv_cache_tokens=10**8))
+        prepare(Options(kv_cache_tokens=10**8))
 
 
 @pytest.mark.skipif(ON_GPU, reason="there is a GPU")
