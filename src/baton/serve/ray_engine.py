@@ -7,6 +7,7 @@ import importlib
 import logging
 import math
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
@@ -34,6 +35,8 @@ class WorkerActor:
         self, model: str, options: Options, name: str, role: Role, router: RouterAddress, wiring: Wiring
     ) -> None:
         configure_log(wiring.log_format, wiring.log_requests)
+        # As in the commands: transformers would spend longer importing PyTorch than the worker takes to start.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         self._failure: concurrent.futures.Future[str] = concurrent.futures.Future()
 
         def work() -> None:
