@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from baton.serve.connection import MAX_PIPELINED
 from support.engines import HANDOFF_FLAGS, Server, counter, is_idle, random_prompt, wait_until, workers
 from support.planting import Plants
 
@@ -87,11 +88,30 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(tiny, tmp_path
             wait_until(lambda: counter(server, "cancellations") and is_idle(server), deadline_s=90)
 
 
-def test_a_hang_up_is_seen_behind_a_pipelined_request(tiny):
-    with Server(tiny("mamba2")) as server:
-        for stream in (False, True):
-            with server.send([1], max_tokens=30_000, stream=stream) as client:
-                client.sendall(b"GET /health HTTP/1.1\r\nHost: baton\r\n\r\n")
-                wait_until(lambda: not is_idle(server))
-            wait_until(lambda: is_idle(server))
-        assert counter(server, "cancellations") == 2
+HEALTH = b"GET /health HTTP/1.1\r\nHost: baton\r\n\r\n"
+LARGE_POST = b"POST /tokenize HTTP/1.1\r\nHost: baton\r\nContent-Length: 900000\r\n\r\n" + b" " * 900_000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("pipelined", [HEALTH, LARGE_POST], ids=["small", "large"])
+def test_a_hang_up_is_seen_behind_a_pipelined_request(server, planted, pipelined, stream):
+    plants = planted[1]
+    plants.turn_on("hold-step-from-305")
+    with server.send(PROBE, max_tokens=20, stream=stream) as client:
+        plants.reached("step")
+        client.sendall(pipelined)
+        assert not is_idle(server)
+    wait_until(lambda: is_idle(server) and not server.status()["requests"], deadline_s=4)
+
+
+def test_pipelined_requests_are_answered_in_order_up_to_a_limit(server, planted):
+    with server.send([1, 2, 3]) as client:
+        client.sendall(HEALTH * (MAX_PIPELINED - 1) + HEALTH.replace(b"Host", b"Connection: close\r\nHost"))
+        replies = client.makefile("rb").read().split(b"HTTP/1.1 200")[1:]
+    assert [b"choices" in reply for reply in replies] == [True] + [False] * MAX_PIPELINED
+
+    planted[1].turn_on("hold-step-from-305")
+    with server.send(PROBE, max_tokens=20) as client:
+        planted[1].reached("step")
+        client.sendall(HEALTH * (MAX_PIPELINED + 1))
+        wait_until(lambda: is_idle(server) and not server.status()["requests"], deadline_s=4)

@@ -9,10 +9,12 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from baton.api.bodies import MAX_BODY_BYTES
 from baton.transport.joining import SWITCHING, UPGRADE_HEADER
 from baton.transport.sockets import prepared
 
 HEADERS_DEADLINE_S = 60.0
+MAX_PIPELINED = 64
 
 
 class Connection(HttpToolsProtocol):
@@ -30,9 +32,22 @@ class Connection(HttpToolsProtocol):
         if self._headers_deadline.cancelled() and all(cycle.response_complete for cycle in self._unanswered):
             self._headers_deadline = self.loop.call_later(HEADERS_DEADLINE_S, self.transport.close)
         super().data_received(data)
+        if self.pipeline:
+            self._keep_reading()
+
+    def _keep_reading(self) -> None:
+        """uvicorn stops reading behind a pipelined request, but only a read shows that the client is gone."""
+        waiting_bytes = sum(len(cycle.body) for cycle, _ in self.pipeline)
+        if len(self.pipeline) > MAX_PIPELINED or waiting_bytes > MAX_BODY_BYTES:
+            self.transport.abort()
+        else:
+            self.flow.resume_reading()
 
     def on_headers_complete(self) -> None:
         self._headers_deadline.cancel()
+        if len(self.pipeline) > MAX_PIPELINED:
+            self.transport.abort()
+            return
         if self.admit_worker and UPGRADE_HEADER in self.headers:
             self._hand_over(self.admit_worker)
             return
