@@ -29,6 +29,7 @@ endfunction()
 # Oldest instruction set first: the linker keeps the first copy of an inline function that several of them use.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
+  add_kernels(neondot -march=armv8.2-a+dotprod)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernels(baseline)
   add_kernels(avx2 -march=haswell -mtune=znver2)

@@ -204,26 +204,62 @@ def test_scan(kernels, heads, dim, groups, size):
     check(kernels, x, ops, np.array(expected))
 
 
-@pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "gated"), [(1, 1, 1, False), (23, 131, 76, True), (150, 640, 40, False)]
-)
-def test_int8(kernels, rows, inputs, outputs, gated):
+def rotated(values):
+    """Blocks of 64 through the Hadamard transform, in fp32 and in the kernels' order."""
+    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % 64)))
+    for distance in (1, 2, 4, 8, 16, 32):
+        pairs = blocks.reshape(len(values), -1, 2, distance)
+        blocks = np.stack([pairs[:, :, 0] + pairs[:, :, 1], pairs[:, :, 0] - pairs[:, :, 1]], 2)
+    return blocks.reshape(len(values), -1, 64)
+
+
+def rounded(blocks, scales):
+    return (np.rint(blocks * (1 / np.maximum(scales, 1e-30))).astype(float) * scales).reshape(len(blocks), -1)
+
+
+def int8_product(x, matrix):
+    inputs, weights, top = rotated(x), rotated(matrix), np.float32(127.49)
+    largest = np.abs(np.concatenate([inputs, inputs[..., ::2] + inputs[..., 1::2]], -1)).max(-1, keepdims=True)
+    smallest = ((np.abs(weights).max(-1, keepdims=True) / top).view(np.uint32) + 0xFFFF) >> 16
+    tried = np.stack([(smallest + more) << 16 for more in range(4)]).view(np.float32)
+    steps = weights * (1 / np.maximum(tried, 1e-30))
+    best = np.rint((steps - np.rint(steps)) ** 2 * 65536).sum(-1, keepdims=True).argmin(0, keepdims=True)
+    return rounded(inputs, largest / top) @ rounded(weights, np.take_along_axis(tried, best, 0)[0]).T / 64
+
+
+@pytest.fixture
+def native(kernels):
     if kernels in ("torch", "triton"):
         pytest.skip("int8 is for the native kernels")
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "gated"), [(2, 1, 2, False), (23, 131, 76, True), (150, 640, 40, False)]
+)
+def test_int8(native, rows, inputs, outputs, gated):
     x, matrix = (
         normal(rows, inputs) * np.logspace(-1, 0, rows, dtype=np.float32)[:, None],
         normal(outputs, inputs, seed=1),
     )
     matrix *= np.logspace(-2, -1, inputs, dtype=np.float32)
     x[-1], matrix[-1] = 0, 0
-    blocks = np.pad(matrix, ((0, 0), (0, -inputs % 64))).reshape(outputs, -1, 64)
-    scales = (((np.abs(blocks).max(-1, keepdims=True) / np.float32(127)).view(np.uint32) + 0xFFFF) >> 16 << 16).view(
-        np.float32
-    )
-    rounded = (np.rint(blocks * (1 / np.maximum(scales, 1e-30))) * scales).reshape(outputs, -1)[:, :inputs]
-    row_scales = np.abs(x).max(-1, keepdims=True) / np.float32(32767)
-    y = (np.rint(x * (1 / np.maximum(row_scales, 1e-30))) * row_scales).astype(float) @ rounded.T
+    y = int8_product(x, matrix)
     assert np.linalg.norm(y - x @ matrix.T) <= 0.01 * np.linalg.norm(y)
     expected = silu(y[:, : outputs // 2]) * y[:, outputs // 2 :] if gated else y
     settings = {"gated": gated, "activation": "silu" if gated else "none"}
-    check(kernels, x, lambda g, rows: g.linear(rows, Weight.constant(matrix), **settings), expected, int8=True)
+    check(native, x, lambda g, rows: g.linear(rows, Weight.constant(matrix), **settings), expected, int8=True)
+
+
+def test_int8_does_not_saturate_on_its_largest_products(native):
+    """A lone value at an even place becomes equal neighbours of the largest size, on both sides."""
+    x = np.vstack([np.eye(64, dtype=np.float32), -np.eye(64, dtype=np.float32)])
+    out = run(native, x, lambda g, rows: g.linear(rows, Weight.constant(x)), int8=True)
+    np.testing.assert_allclose(out, int8_product(x, x), atol=1e-5)
+
+
+def test_int8_passes_on_what_is_not_finite_to_its_own_row_alone(native):
+    x, matrix = normal(4, 100), normal(20, 100)
+    x[0, 70], x[2, 5] = np.inf, np.nan
+    out = run(native, x, lambda g, rows: g.linear(rows, Weight.constant(matrix)), int8=True)
+    assert np.isfinite(out).sum(1).tolist() == [0, 20, 0, 20]

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/auxv.h>
 
 #include <functional>
 #include <stdexcept>
@@ -23,6 +24,7 @@ namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512vnni { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
+namespace neondot { extern const Kernels kernels; }
 // clang-format on
 
 namespace {
@@ -30,6 +32,7 @@ namespace {
 // Those that this processor runs, fastest first.
 std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
 #if defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return {{"neondot", &neondot::kernels}, {"neon", &neon::kernels}};
   return {{"neon", &neon::kernels}};
 #else
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");

@@ -1,10 +1,12 @@
-// Weights in 8 bits, with a scale for each output and block of inputs.
+// Products in 8 bits, with a scale for each block of inputs: one per output for weights, one per row for activations.
 //
-// Activations are rounded to 16 bits, with a scale for each row. On AVX2 that multiplies as fast as 8 bits would, and
-// it has room for the outliers that activations carry. A block's sum is exact, so its order does not matter.
+// Activations carry outliers, which would leave the rest of their block few bits. So both sides of a block first go
+// through the same Hadamard transform, which spreads an outlier over the block and leaves the product as it was.
+// A block's sum is exact, so its order does not matter.
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <vector>
 
 #include "packing.h"
@@ -12,10 +14,82 @@
 
 namespace baton::BATON_ISA {
 
-// A panel is a run of blocks. Each has its bf16 scales, and then its weights as [input / 2][output][input % 2].
+constexpr int kBlockInputs = 64, kBlockVectors = kBlockInputs / kLanes, kBlockQuads = kBlockInputs / 4;
+// The first rounds to 127. Below the second, a reciprocal could overflow.
+constexpr float kLargestByte = 127.49f, kTinyScale = 1e-36f;
+
+// The Hadamard transform of a block. Done twice, it gives the block back, times kBlockInputs.
+struct Rotated {
+  Vec vectors[kBlockVectors];
+
+  // Zeros follow the `count` values.
+  [[gnu::always_inline]] Rotated(const float* values, int count) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kBlockVectors; ++i)
+      vectors[i] = within_vector(load_some(values + i * kLanes, count - i * kLanes));
+#pragma GCC unroll 4
+    for (int distance = 1; distance < kBlockVectors; distance *= 2) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kBlockVectors; ++i) {
+        if (i & distance) continue;
+        const Vec low = vectors[i], high = vectors[i + distance];
+        vectors[i] = low + high, vectors[i + distance] = low - high;
+      }
+    }
+  }
+
+  // With kPairs, the sums of neighbours count too. NaN if a value is not finite, since such a one reaches every lane.
+  template <bool kPairs>
+  float largest_magnitude() const {
+    Vec largest = {};
+    for (const Vec some : vectors) {
+      largest = max(largest, abs(some));
+      if (kPairs) largest = max(largest, abs(some + swap_lanes<1>(some)));
+    }
+    return max_lanes(largest) + (vectors[0][0] - vectors[0][0]);
+  }
+
+  // Summed as integers, so that it is the same for every vector width.
+  float rounding_error(float scale) const {
+    Ints total = {};
+    for (const Vec some : vectors) {
+      const Vec steps = some * (1 / scale), error = steps - __builtin_convertvector(round_to_int(steps), Vec);
+      total += round_to_int(error * error * 65536);
+    }
+    return sum_lanes(__builtin_convertvector(total, Vec));
+  }
+
+  // Writes each value over `scale`, rounded, plus `bias`. Returns the sum of the rounded values.
+  int round(float scale, int bias, void* bytes) const {
+    // Zeros, or a block with a NaN, which its scale passes on.
+    if (!(scale > kTinyScale)) return std::memset(bytes, bias, kBlockInputs), 0;
+    const float inverse = 1 / scale;
+    Ints total = {};
+    for (int i = 0; i < kBlockVectors; ++i) {
+      const Ints rounded = round_to_int(vectors[i] * inverse);
+      const Bytes some = low_bytes(rounded + bias);
+      std::memcpy(static_cast<std::byte*>(bytes) + i * kLanes, &some, sizeof some);
+      total += rounded;
+    }
+    return static_cast<int>(sum_lanes(__builtin_convertvector(total, Vec)));
+  }
+
+ private:
+  template <int kDistance = 1>
+  static Vec within_vector(Vec value) {
+    Vec signs;
+    for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & kDistance ? -1 : 1;
+    value = fma(value, signs, swap_lanes<kDistance>(value));
+    if constexpr (2 * kDistance == kLanes)
+      return value;
+    else
+      return within_vector<2 * kDistance>(value);
+  }
+};
+
+// A panel is a run of blocks. Each has its bf16 scales, and then its weights as [input / 4][output][input % 4].
 struct Int8 {
-  static constexpr int kBlockInputs = 64;
-  static constexpr int kScaleBytes = 2 * kPanelWidth, kPairBytes = 2 * kPanelWidth;
+  static constexpr int kScaleBytes = 2 * kPanelWidth, kQuadBytes = 4 * kPanelWidth;
   static constexpr int kBlockBytes = kScaleBytes + kBlockInputs * kPanelWidth;
 
   static int blocks(const Matrix& matrix) { return ceil_div(matrix.inputs, kBlockInputs); }
@@ -23,104 +97,118 @@ struct Int8 {
 
   // `source` is one output's weights in fp32.
   static void write_output(const Matrix& matrix, std::byte* panel, int vector, int lane, const std::byte* source) {
-    const float* weights = reinterpret_cast<const float*>(source);
     for (int first = 0; first < matrix.inputs; first += kBlockInputs, panel += kBlockBytes) {
-      const int count = std::min(kBlockInputs, matrix.inputs - first);
-      const float exact_scale = largest_magnitude(weights + first, count) / 127;
-      // Rounded up, so that the largest weight still fits.
-      const uint16_t scale_bits = (std::bit_cast<uint32_t>(exact_scale) + 0xffff) >> 16;
+      const Rotated block(reinterpret_cast<const float*>(source) + first, matrix.inputs - first);
+      const uint16_t scale_bits = best_scale(block);
       reinterpret_cast<uint16_t*>(panel)[BFloat16::place(vector, lane)] = scale_bits;
-      const float scale = std::bit_cast<float>(uint32_t{scale_bits} << 16), inverse = scale > 1e-36f ? 1 / scale : 0;
-      for (int i = 0; i < count; i += kLanes) {
-        const Ints rounded = round_to_int(load_some(weights + first + i, count - i) * inverse);
-        for (int k = i; k < std::min(count, i + kLanes); ++k)
-          panel[offset(k, vector, lane)] = static_cast<std::byte>(rounded[k - i]);
-      }
+      uint8_t bytes[kBlockInputs];
+      block.round(step_size(scale_bits), kWeightBias, bytes);
+      for (int k = 0; k < kBlockInputs; k += 4) std::memcpy(panel + offset(k, vector, lane), bytes + k, 4);
     }
   }
 
-  static float read(const std::byte* panel, int input, int vector, int lane) {
-    const std::byte* block = panel + input / kBlockInputs * kBlockBytes;
-    const auto weight = static_cast<int8_t>(block[offset(input % kBlockInputs, vector, lane)]);
-    return BFloat16::read(block, 0, vector, lane) * weight;
-  }
-
-  // NaN if a value is not finite.
-  static float largest_magnitude(const float* values, int count) {
-    Vec largest = {}, poison = {};
-    for (int i = 0; i < count; i += kLanes) {
-      const Vec some = load_some(values + i, count - i);
-      largest = max(largest, max(some, -some));
-      poison += some - some;
+  template <class Take>
+  static void read_output(const Matrix& matrix, const std::byte* panel, int vector, int lane, Take take) {
+    for (int first = 0; first < matrix.inputs; first += kBlockInputs, panel += kBlockBytes) {
+      float stored[kBlockInputs];
+      for (int k = 0; k < kBlockInputs; ++k)
+        stored[k] = static_cast<int8_t>(static_cast<int>(panel[offset(k, vector, lane)]) - kWeightBias);
+      const Rotated block(stored, kBlockInputs);
+      Vec scales[2];
+      BFloat16::load_pair(reinterpret_cast<const uint16_t*>(panel), scales);
+      for (int k = 0; k < std::min(kBlockInputs, matrix.inputs - first); ++k)
+        take(first + k, block.vectors[k / kLanes][k % kLanes] * scales[vector][lane]);
     }
-    return max_lanes(largest) + sum_lanes(poison);
   }
 
- private:
+  // The stored scale also undoes the gain of the two transforms.
+  static float step_size(uint16_t scale_bits) {
+    return std::bit_cast<float>(uint32_t{scale_bits} << 16) * kBlockInputs;
+  }
+
+  // Of the four smallest scales that fit, the one that the weights lie closest to multiples of.
+  static uint16_t best_scale(const Rotated& block) {
+    const float exact = block.largest_magnitude<false>() / (kLargestByte * kBlockInputs);
+    const uint16_t smallest = (std::bit_cast<uint32_t>(exact) + 0xffff) >> 16;
+    if (!(exact > kTinyScale)) return std::isnan(exact) ? 0x7fc0 : 0;
+    float errors[4];
+    for (int i = 0; i < 4; ++i) errors[i] = block.rounding_error(step_size(smallest + i));
+    return smallest + (std::min_element(errors, errors + 4) - errors);
+  }
+
   static int offset(int input, int vector, int lane) {
-    return kScaleBytes + input / 2 * kPairBytes + (vector * kLanes + lane) * 2 + input % 2;
+    return kScaleBytes + input / 4 * kQuadBytes + (vector * kLanes + lane) * 4 + input % 4;
   }
 };
 
-// The input of one product, as [block][row][kBlockInputs], so that a tile's rows lie at fixed distances.
+struct RoundedBlock {
+  int32_t quads[kBlockQuads];
+  // Takes the weights' bias back out of a sum.
+  int32_t correction;
+  float scale;
+};
+
+// The input of one product, as [block][row], so that a tile's rows lie at fixed distances.
 class RoundedRows {
  public:
   RoundedRows(const Rows& x, int rows, ThreadPool& pool) : rows_(rows) {
-    thread_local std::vector<int16_t> values;
-    thread_local std::vector<float> scales;
-    const int padded_width = round_up(x.width, Int8::kBlockInputs);
-    values.resize(std::max(values.size(), static_cast<size_t>(rows) * padded_width));
-    scales.resize(std::max<size_t>(scales.size(), rows));
-    values_ = values.data(), scales_ = scales.data();
+    thread_local std::vector<RoundedBlock> blocks;
+    blocks.resize(std::max(blocks.size(), static_cast<size_t>(rows) * ceil_div(x.width, kBlockInputs)));
+    blocks_ = blocks.data();
     for_rows(rows, pool, [&](int row) {
-      scales_[row] = Int8::largest_magnitude(x[row], x.width) / 32767;
-      const float inverse = scales_[row] > 1e-36f ? 1 / scales_[row] : 0;
-      for (int i = 0; i < padded_width; i += kLanes) {
-        const Halves some = __builtin_convertvector(round_to_int(load_some(x[row] + i, x.width - i) * inverse), Halves);
-        std::memcpy(block(row, i / Int8::kBlockInputs) + i % Int8::kBlockInputs, &some, sizeof some);
+      for (int first = 0; first < x.width; first += kBlockInputs) {
+        const Rotated block(x[row] + first, x.width - first);
+        RoundedBlock& rounded = *at(row, first / kBlockInputs);
+        // Two neighbours then add up to 128 at most, once rounded.
+        rounded.scale = block.largest_magnitude<true>() / kLargestByte;
+        rounded.correction = -kWeightBias * block.round(rounded.scale, 0, rounded.quads);
       }
     });
   }
 
-  int16_t* block(int row, ptrdiff_t index) const { return values_ + (index * rows_ + row) * Int8::kBlockInputs; }
-  float scale(int row) const { return scales_[row]; }
+  RoundedBlock* at(int row, ptrdiff_t block) const { return blocks_ + block * rows_ + row; }
 
  private:
   int rows_;
-  int16_t* values_;
-  float* scales_;
+  RoundedBlock* blocks_;
 };
 
 template <int kRows, int kVectors>
 [[gnu::noinline]] void int8_tile(const Matrix& matrix, const RoundedRows& x, int first_row, const std::byte* weights,
                                  Prefetcher& prefetcher, Vec* __restrict totals) {
   const ptrdiff_t panel_bytes = Int8::panel_bytes(matrix);
+  const int blocks = Int8::blocks(matrix);
   Prefetcher ahead = prefetcher;
-  std::fill_n(totals, kRows * kVectors, Vec{});
-  for (int block = 0; block < Int8::blocks(matrix); ++block, weights += Int8::kBlockBytes) {
-    const int16_t* inputs = x.block(first_row, block);
-    Ints sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
-    for (ptrdiff_t pair = 0; pair < Int8::kBlockInputs / 2; ++pair) {
-      ahead.step<kVectors / 2, Int8::kPairBytes>();
-      BytePairs loaded[kVectors];
-      for (int v = 0; v < kVectors; ++v)
-        loaded[v] = load_byte_pairs(weights + v / 2 * panel_bytes + Int8::kScaleBytes + pair * Int8::kPairBytes +
-                                    v % 2 * 2 * kLanes);
-      for_tile<kRows, kVectors>([&](int r, int v) {
-        sums[r][v] = add_pair_products(sums[r][v], loaded[v], inputs + r * Int8::kBlockInputs + 2 * pair);
-      });
+  for_tile<kRows, kVectors>([&](int r, int v) { totals[r * kVectors + v] = Vec{}; });
+  for (int block = 0; block < blocks; ++block, weights += Int8::kBlockBytes) {
+    const RoundedBlock* inputs = x.at(first_row, block);
+    Ints sums[kRows][kVectors];
+    for_tile<kRows, kVectors>([&](int r, int v) { sums[r][v] = Ints{} + inputs[r].correction; });
+#pragma GCC unroll 1
+    for (ptrdiff_t first = 0; first < kBlockQuads; first += kRoundSteps) {
+#pragma GCC unroll 8
+      for (int step = 0; step < kRoundSteps; ++step) {
+        ahead.step<Int8::kBlockBytes / kBlockQuads, kVectors / 2>(step);
+        const std::byte* quads = weights + Int8::kScaleBytes + (first + step) * Int8::kQuadBytes;
+        Ints loaded[kVectors];
+        for (int v = 0; v < kVectors; ++v)
+          pin(loaded[v] = load<Ints>(quads + v / 2 * panel_bytes + v % 2 * sizeof(Ints)));
+        for_tile<kRows, kVectors>([&](int r, int v) {
+          sums[r][v] = add_quad_products(sums[r][v], loaded[v], Ints{} + inputs[r].quads[first + step]);
+        });
+      }
     }
-    Vec scales[kVectors];
+    Vec scales[kVectors], input_scale;
     for (int v = 0; v < kVectors; v += 2)
       BFloat16::load_pair(reinterpret_cast<const uint16_t*>(weights + v / 2 * panel_bytes), scales + v);
     for_tile<kRows, kVectors>([&](int r, int v) {
-      totals[r * kVectors + v] = fma(__builtin_convertvector(sums[r][v], Vec), scales[v], totals[r * kVectors + v]);
+      if (v == 0) input_scale = splat(inputs[r].scale);
+      Vec& total = totals[r * kVectors + v];
+      total = fma(__builtin_convertvector(sums[r][v], Vec) * input_scale, scales[v], total);
     });
     // Keeps the totals in memory, because the sums need all the registers.
     asm volatile("" : : "r"(totals) : "memory");
   }
-  for_tile<kRows, kVectors>([&](int r, int v) { totals[r * kVectors + v] *= x.scale(first_row + r); });
   prefetcher = ahead;
 }
 

@@ -45,10 +45,9 @@ inline void embed(const Embed& op, const Batch& batch, ThreadPool& pool) {
       const int index = (op.by_position ? batch.positions : batch.tokens)[row];
       const std::byte* panel = op.table.data + index / kPanelWidth * format.panel_bytes(op.table);
       float* out = op.out[row];
-      for (int k = 0; k < op.table.inputs; ++k) {
-        const float value = format.read(panel, k, index % kPanelWidth / kLanes, index % kLanes) * op.scale;
-        out[k] = op.accumulate ? out[k] + value : value;
-      }
+      format.read_output(op.table, panel, index % kPanelWidth / kLanes, index % kLanes, [&](int k, float weight) {
+        out[k] = op.accumulate ? out[k] + weight * op.scale : weight * op.scale;
+      });
     });
   });
 }

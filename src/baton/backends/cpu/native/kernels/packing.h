@@ -4,10 +4,8 @@
 // group, the unit of work and of padding.
 #pragma once
 
-#include <utility>
-
 #include "../ops.h"
-#include "simd.h"
+#include "tile.h"
 
 namespace baton::BATON_ISA {
 
@@ -26,10 +24,14 @@ struct FloatFormat {
     for (ptrdiff_t k = 0; k < matrix.inputs; ++k) to[k * kPanelWidth] = from[k];
   }
 
-  static float read(const std::byte* panel, int input, int vector, int lane) {
-    Vec pair[2];
-    Format::load_pair(reinterpret_cast<const Element*>(panel) + input * kPanelWidth, pair);
-    return pair[vector][lane];
+  // Calls take(input, weight) over one output's weights.
+  template <class Take>
+  static void read_output(const Matrix& matrix, const std::byte* panel, int vector, int lane, Take take) {
+    for (int k = 0; k < matrix.inputs; ++k) {
+      Vec pair[2];
+      Format::load_pair(reinterpret_cast<const Element*>(panel) + k * kPanelWidth, pair);
+      take(k, pair[vector][lane]);
+    }
   }
 };
 
@@ -59,17 +61,15 @@ inline int group_count(const Matrix& matrix) { return ceil_div(matrix.outputs, k
 
 // Runs ahead of a product along two panels, since memory delivers two streams faster than one.
 struct Prefetcher {
-  const std::byte *first, *second;
-  ptrdiff_t bytes_per_step;
+  const std::byte* next;
+  ptrdiff_t panel_bytes, bytes_per_round;
 
-  // A tile of one panel serves the two streams in turn.
-  template <int kPanels, int kPanelBytesPerStep>
-  void step() {
-    for (int panel = 0; panel < kPanels; ++panel) {
-      for (int line = 0; line < kPanelBytesPerStep; line += 64)
-        __builtin_prefetch(first + line, 0, kPanels == 1 ? 2 : 3);
-      first = std::exchange(second, first + bytes_per_step);
-    }
+  // For steps that read kBytes of each of kPanels. That pace is for one pass; with several, rounds overlap.
+  template <int kBytes, int kPanels>
+  [[gnu::always_inline]] void step(int index) {
+    prefetch_step<kBytes * kPanels / 2, kPanels == 1 ? 2 : 3>(next, index);
+    prefetch_step<kBytes * kPanels / 2, kPanels == 1 ? 2 : 3>(next + panel_bytes, index);
+    if (index == kRoundSteps - 1) next += bytes_per_round;
   }
 };
 

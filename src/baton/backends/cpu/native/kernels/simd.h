@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -30,6 +32,7 @@ using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.4426950408889634f;
@@ -39,8 +42,18 @@ constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * uni
 
 // Subtracting zero keeps every value, -0 included, so it compiles to a bare broadcast.
 inline Vec splat(float value) { return value - Vec{}; }
+
+// With a NaN, these give `b`.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Given a constant, GCC would compare and blend.
+inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
+inline Vec abs(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
 
 template <class Vector = Vec>
 inline Vector load(const void* from) {
@@ -53,14 +66,16 @@ inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value);
 
 // The first `count` lanes, or all of them if there are more.
 inline Vec load_some(const float* from, int count, float filler = 0) {
-  if (count >= kLanes) return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
   Vec value = splat(filler);
   for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
   return value;
 }
 
 inline void store_some(float* to, int count, Vec value) {
-  if (count >= kLanes) return store(to, value);
+  if (count >= kLanes) [[likely]]
+    return store(to, value);
   for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
@@ -97,38 +112,56 @@ inline Halves narrow(Vec value) {
 }
 #endif
 
-// add_pair_products gives sums[lane] + weights[lane][0] * inputs[0] + weights[lane][1] * inputs[1].
-#if defined(__aarch64__)
-using BytePairs = int16x4x2_t;
-inline BytePairs load_byte_pairs(const std::byte* from) {
-  const int16x4_t both = load<int16x4_t>(from);
-  return {vshr_n_s16(vshl_n_s16(both, 8), 8), vshr_n_s16(both, 8)};
-}
-inline Ints add_pair_products(Ints sums, BytePairs weights, const int16_t* inputs) {
-  return (Ints)vmlal_n_s16(vmlal_n_s16((int32x4_t)sums, weights.val[0], inputs[0]), weights.val[1], inputs[1]);
-}
+// Left to itself, GCC moves the sums of an unrolled tile from register to register.
+inline void fma_in_place(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-using BytePairs = Ints;
-inline BytePairs load_byte_pairs(const std::byte* from) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from));
-#elif defined(__AVX2__)
-  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from));
-#else
-  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
-  return (Ints)_mm_srai_epi16(_mm_unpacklo_epi8(bytes, bytes), 8);
+  sum = fma(a, b, sum);
 #endif
 }
-inline Ints add_pair_products(Ints sums, BytePairs weights, const int16_t* inputs) {
-  const Ints pair = Ints{} + load<int32_t>(inputs);
-#if defined(__AVX512VNNI__)
-  sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, (__m512i)pair);
-#elif defined(__AVX512F__)
-  sums += (Ints)_mm512_madd_epi16((__m512i)weights, (__m512i)pair);
-#elif defined(__AVX2__)
-  sums += (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)pair);
+
+// Makes the compiler keep this one variable, where it would keep a copy for each unrolled step.
+template <class Value>
+inline void pin(Value& value) {
+  if constexpr (std::is_scalar_v<Value>) asm("" : "+r"(value));
+#if defined(__x86_64__)
+  else
+    asm volatile("" : "+v"(value));
+#endif
+}
+
+// add_quad_products gives sums[lane] + the sum over i < 4 of weights[lane][i] * inputs[i], a byte each. x86 multiplies
+// unsigned bytes by signed ones, so there a weight is stored plus kWeightBias. Without VNNI it also adds pairs of
+// products in 16 bits, so no two neighbouring inputs may add up to more than 128 in magnitude.
+#if defined(__aarch64__)
+constexpr int kWeightBias = 0;
+inline Ints add_quad_products(Ints sums, Ints weights, Ints inputs) {
+  const int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
+#if defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)vdotq_s32((int32x4_t)sums, w, x);
 #else
-  sums += (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)pair);
+  return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)));
+#endif
+}
+#else
+constexpr int kWeightBias = 128;
+inline Ints add_quad_products(Ints sums, Ints weights, Ints inputs) {
+#if defined(__AVX512VNNI__)
+  sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+#elif defined(__AVX512F__)
+  sums += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs), _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+  // The ones stay in memory, because a tile needs all sixteen registers.
+  static constexpr Ints kOnes = Ints{} + 0x10001;
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(weights), "x"(inputs), "m"(kOnes));
+#else
+  const __m128i w = (__m128i)weights, x = (__m128i)inputs;
+  sums += (Ints)_mm_madd_epi16(w & _mm_set1_epi16(0xff), _mm_srai_epi16(_mm_slli_epi16(x, 8), 8));
+  sums += (Ints)_mm_madd_epi16(_mm_srli_epi16(w, 8), _mm_srai_epi16(x, 8));
 #endif
   // Otherwise the compiler does all of a tile's products before their sums, and runs out of registers.
   asm volatile("" : "+v"(sums));
@@ -136,43 +169,71 @@ inline Ints add_pair_products(Ints sums, BytePairs weights, const int16_t* input
 }
 #endif
 
+inline Bytes low_bytes(Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+  return (Bytes)_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+  return __builtin_convertvector(values, Bytes);
+#endif
+}
+
+// Lane i gets lane i ^ kDistance.
+template <int kDistance>
+inline Vec swap_lanes(Vec value) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vec{value[kLane ^ kDistance]...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 // For magnitudes below 2^22. Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
 inline Ints round_to_int(Vec value) { return (Ints)((Bits)(value + 12582912.f) - (Bits)splat(12582912.f)); }
 
-template <class Combine>
+template <int kDistance = kLanes / 2, class Combine>
 inline float fold_lanes(Vec value, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, value);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2)
-    for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-  return lanes[0];
+  value = combine(value, swap_lanes<kDistance>(value));
+  if constexpr (kDistance == 1)
+    return value[0];
+  else
+    return fold_lanes<kDistance / 2>(value, combine);
 }
 
 inline float sum_lanes(Vec value) {
-  return fold_lanes(value, [](float a, float b) { return a + b; });
+  return fold_lanes(value, [](Vec a, Vec b) { return a + b; });
 }
 
 inline float max_lanes(Vec value) {
-  return fold_lanes(value, [](float a, float b) { return a > b ? a : b; });
+  return fold_lanes(value, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// Exactly 0 from -127 down, and exactly 1 at 0. Relative error is under 2e-7.
-inline Vec exp2(Vec x) {
-  x = min(splat(127), max(splat(-127), x));
+// For powers up to 127. Exactly 0 from -127 down, and exactly 1 at 0. Relative error is under 3e-7.
+// Each is one long chain of operations, so several go stage by stage.
+template <int kWays>
+[[gnu::always_inline]] inline void exp2_each(Vec (&values)[kWays]) {
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits; the 127 is the exponent's bias.
-  const Vec rounder = splat(12582912.f + 127), rounded = x + rounder, fraction = x - (rounded - rounder);
-  Vec series = splat(1.5403530e-4f);  // ln(2)^k / k!, from k = 6 down
-  for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.f})
-    series = fma(series, fraction, splat(term));
-  return series * (Vec)((Bits)rounded << 23);
+  const Vec rounder = splat(12582912.f + 127);
+  Vec rounded[kWays], fractions[kWays];
+  for (int way = 0; way < kWays; ++way) {
+    const Vec x = max(splat(-127), values[way]);
+    rounded[way] = x + rounder;
+    fractions[way] = x - (rounded[way] - rounder);
+    values[way] = splat(1.32647274e-03f);  // A minimax fit of 2^x from -0.5 to 0.5, from x^5 down
+  }
+  for (float term : {9.67151297e-03f, 5.55073375e-02f, 2.40222421e-01f, 6.93146978e-01f, 1.f}) {
+    for (int way = 0; way < kWays; ++way) values[way] = fma(values[way], fractions[way], splat(term));
+    if constexpr (kWays > 1)
+      for (Vec& value : values) pin(value);
+  }
+  for (int way = 0; way < kWays; ++way) values[way] *= (Vec)((Bits)rounded[way] << 23);
+}
+
+inline Vec exp2(Vec x) {
+  Vec one[] = {min(splat(127), x)};
+  exp2_each(one);
+  return one[0];
 }
 
 inline Vec silu(Vec x) { return x / (1.f + exp2(x * -kLog2E)); }
-
-// (1 + tanh(u)) / 2 is the sigmoid of 2u, with u = sqrt(2 / pi) * (x + 0.044715 x^3).
-inline Vec gelu_tanh(Vec x) {
-  return x / (1.f + exp2(x * fma(x * x, splat(0.044715f), splat(1)) * (-2 * 0.7978845608f * kLog2E)));
-}
 
 }  // namespace baton::BATON_ISA

@@ -12,22 +12,41 @@ namespace baton::BATON_ISA {
 // How many vectors of outputs a tile of `rows` rows keeps in registers.
 constexpr int tile_vectors(int rows) { return rows * 4 <= kAccumulators ? 4 : 2; }
 
-// sums[r][v] += x[r][k] * weights(k)[v], for k in order. A lane owns one output and adds its terms one by one, so
-// neither the tile's shape nor the other rows can change a bit of it.
-template <int kRows, int kVectors, class LoadWeights>
-[[gnu::always_inline]] inline void multiply_add(Vec (&sums)[kRows][kVectors], const float* x, ptrdiff_t x_stride,
-                                                int depth, LoadWeights load_weights) {
-#pragma GCC unroll 2
-  for (ptrdiff_t k = 0; k < depth; ++k) {
+// Inner loops are unrolled this far, and do their counting once a round. A core that shares its front
+// end with another thread is bound by the number of instructions, not by its multipliers.
+constexpr int kRoundSteps = 8;
+
+// Prefetches step `index`'s share of a round's bytes. All of them at once would stall the reads that they are to help.
+template <int kBytesPerStep, int kLocality>
+[[gnu::always_inline]] inline void prefetch_step(const void* round, int index) {
+  const int begin = index * kBytesPerStep;
+#pragma GCC unroll 4
+  for (int line = round_up(begin, 64); line < begin + kBytesPerStep; line += 64)
+    __builtin_prefetch(static_cast<const std::byte*>(round) + line, 0, kLocality);
+}
+
+// sums[r][v] += input(r, k) * weights(k)[v], for k in order. A lane owns one output and adds its terms one by one, so
+// neither the tile's shape nor the other rows can change a bit of it. `prefetch` gets each step's place in its round.
+template <int kRows, int kVectors, class Input, class LoadWeights, class Prefetch>
+[[gnu::always_inline]] inline void multiply_add(Vec (&sums)[kRows][kVectors], ptrdiff_t depth, Input input,
+                                                LoadWeights load_weights, Prefetch prefetch) {
+  const auto step = [&](ptrdiff_t k) __attribute__((always_inline)) {
     Vec weights[kVectors];
     load_weights(k, weights);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vec input = splat(x[r * x_stride + k]);
+      const Vec x = splat(input(r, k));
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) fma_in_place(sums[r][v], x, weights[v]);
     }
+  };
+  ptrdiff_t k = 0;
+  for (; k + kRoundSteps <= depth; k += kRoundSteps) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRoundSteps; ++i) prefetch(i), step(k + i);
   }
+#pragma GCC unroll 1
+  for (; k < depth; ++k) step(k);
 }
 
 // Calls visit(r, v) over a tile, unrolled so that the tile stays in registers.
