@@ -70,6 +70,25 @@ def test_a_release_may_overtake_its_request():
     assert not worker.needs_ticks
 
 
+@pytest.mark.parametrize("fault", ["silence", "broken link"])
+def test_an_unreachable_sender_delays_no_later_request_and_is_used_once_it_answers(fault):
+    worker = Worker(Peer("d"), CONFIG)
+    assert sent(submit(worker, "first", TOKENS, [OTHER]))
+    failing = worker.tick(0, 5) if fault == "silence" else worker.peer_lost(OTHER.name, 5)
+    finish_step(worker, failing, 5)
+    second = submit(worker, "second", TOKENS[::-1], [OTHER], 5)
+    assert not sent(second)
+    finish_step(worker, second, 5)
+
+    assert worker.needs_ticks
+    (probe,) = sent(worker.tick(0, 7))
+    assert not sent(worker.tick(0, 7.1))
+    (answer,) = sent(Worker(OTHER, CONFIG).from_peer(worker.peer, probe, 7))
+    worker.from_peer(OTHER, answer, 7.2)
+    assert not worker.needs_ticks
+    assert only(Prefill, sent(submit(worker, "third", [7] * 21, [OTHER], 8)))
+
+
 def test_a_repeated_commit_gets_the_same_answer():
     worker = exporting()
     assert [sent(worker.from_peer(OTHER, message, 1)) for message in (Commit("t"), Commit("t"), PREFILL)] == [

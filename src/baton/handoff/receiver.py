@@ -44,6 +44,7 @@ class Failed(NamedTuple):
     sender: Peer
     # None if the sender declined, which is no fault.
     reason: str | None
+    unreachable: bool = False
 
 
 ReceiverEffect = Send | Pull | Computed | Arrived | Failed
@@ -141,7 +142,8 @@ class Receiver:
     def peer_lost(self, name: str) -> list[ReceiverEffect]:
         orphans = [transfer for transfer, state in self.imports.items() if state.sender.name == name]
         return [
-            Failed(transfer, self.imports.pop(transfer).sender, f"the link to {name} broke") for transfer in orphans
+            Failed(transfer, self.imports.pop(transfer).sender, f"the link to {name} broke", unreachable=True)
+            for transfer in orphans
         ]
 
     def tick(self, now: float) -> list[ReceiverEffect]:
@@ -149,7 +151,8 @@ class Receiver:
         patience = self._patience
         for transfer, state in list(self.imports.items()):
             if now - state.heard_at >= patience.silence_s:
-                effects += self._give_up(transfer, f"{state.sender.name} was silent for {patience.silence_s:g} s")
+                reason = f"{state.sender.name} was silent for {patience.silence_s:g} s"
+                effects += self._give_up(transfer, reason, unreachable=True)
             elif now - state.progressed_at >= patience.progress_s:
                 effects += self._give_up(transfer, f"{state.sender.name} got no further in {patience.progress_s:g} s")
             elif now - state.asked_at >= state.repeat_s:
@@ -174,6 +177,6 @@ class Receiver:
             return Send(state.sender, state.prefill)
         return Send(state.sender, Commit(transfer) if state.phase is _Phase.COMMITTING else Renew(transfer))
 
-    def _give_up(self, transfer: str, reason: str) -> list[ReceiverEffect]:
-        failure = Failed(transfer, self.imports[transfer].sender, reason)
+    def _give_up(self, transfer: str, reason: str, *, unreachable: bool = False) -> list[ReceiverEffect]:
+        failure = Failed(transfer, self.imports[transfer].sender, reason, unreachable)
         return [*self.abandon(transfer), failure]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from baton.cache.holds import Pin
 from baton.core.state import Unit
 from baton.handoff.control import Output, SenderInfo
-from baton.handoff.messages import Peer, Prefill, Send, ToReceiver
+from baton.handoff.messages import Peer, Prefill, Renew, Send, ToReceiver
 from baton.handoff.receiver import Arrived, Computed, Failed, Pull, Receiver, ReceiverEffect
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Sequence
@@ -16,6 +16,8 @@ from baton.worker.config import WorkerConfig
 
 # Bounds what one request can cost, should it be what makes its senders fail.
 _MOST_SENDERS_TRIED = 3
+# With a sender's name, a transfer that it does not have and so refuses. That shows that it can be reached.
+_PROBE = "probe/"
 
 
 @dataclass(slots=True)
@@ -39,15 +41,17 @@ class Imports:
         self._scheduler = scheduler
         self._actions, self._outputs = actions, outputs
         self._senders: dict[str, SenderInfo] = {}
+        # Senders that the router can reach and this worker cannot, each with the time of its next probe.
+        self.unreachable: dict[Peer, float] = {}
         self._offers: dict[Sequence, _Offer] = {}
         self._transfer_of: dict[Sequence, str] = {}
         self._sequence_of: dict[str, Sequence] = {}
         self._tries = itertools.count()
 
     def set_senders(self, senders: dict[str, SenderInfo]) -> None:
-        self._senders = senders
-        for sequence in self._offers:
-            self._refresh(sequence)
+        self._senders, peers = senders, {sender.peer for sender in senders.values()}
+        self.unreachable = {peer: due for peer, due in self.unreachable.items() if peer in peers}
+        self._refresh_all()
 
     def offer(self, sequence: Sequence, preferred: str | None, lender: SenderInfo | None) -> None:
         """Lets the sequence be prefilled by whichever sender there is when its turn comes."""
@@ -77,6 +81,10 @@ class Imports:
             self._carry_out(self.receiver.abandon(transfer))
 
     def receive(self, message: ToReceiver, now: float) -> None:
+        for peer in [peer for peer in self.unreachable if message.transfer == _PROBE + peer.name]:
+            del self.unreachable[peer]
+            self._actions.append(Warn(f"{peer.name} answers again"))
+            self._refresh_all()
         self._carry_out(self.receiver.receive(message, now))
 
     def copy_done(self, transfer: str, error: str | None, now: float) -> None:
@@ -91,6 +99,10 @@ class Imports:
 
     def tick(self, now: float) -> None:
         self._carry_out(self.receiver.tick(now))
+        for peer, due in self.unreachable.items():
+            if now >= due:
+                self.unreachable[peer] = now + self._config.patience.repeat_s
+                self._actions.append(Send(peer, Renew(_PROBE + peer.name)))
 
     def _carry_out(self, effects: Iterable[ReceiverEffect]) -> None:
         for effect in effects:
@@ -109,7 +121,7 @@ class Imports:
                     sequence.cached_tokens = cached_tokens
                     self._scheduler.fulfil(sequence)
                     self.withdraw(sequence)
-                case Failed(transfer, sender, reason):
+                case Failed(transfer, sender, reason, unreachable):
                     sequence = self._close(transfer)
                     if reason is not None:
                         self.failed += 1
@@ -118,6 +130,18 @@ class Imports:
                     self._offers[sequence].tried.add(sender.name)
                     self._refresh(sequence)
                     self._scheduler.requeue(sequence)
+                    if unreachable:
+                        self._set_aside(sender)
+
+    def _set_aside(self, peer: Peer) -> None:
+        """Or each later request would wait for it in turn."""
+        if peer not in self.unreachable and any(sender.peer == peer for sender in self._senders.values()):
+            self.unreachable[peer] = 0
+            self._refresh_all()
+
+    def _refresh_all(self) -> None:
+        for sequence in self._offers:
+            self._refresh(sequence)
 
     def _refresh(self, sequence: Sequence) -> None:
         sequence.max_own_prefill = self._config.max_local_prefill if self._next_sender(sequence) else None
@@ -128,7 +152,8 @@ class Imports:
             return None
         ranked = sorted(self._senders, key=lambda worker: worker != offer.preferred)
         for sender in filter(None, [offer.lender, *map(self._senders.get, ranked)]):
-            if sender.peer.name not in offer.tried and sender.max_length >= len(sequence.tokens):
+            is_open = sender.peer.name not in offer.tried and sender.peer not in self.unreachable
+            if is_open and sender.max_length >= len(sequence.tokens):
                 return sender.peer
         return None
 

@@ -51,7 +51,7 @@ class Worker:
 
     @property
     def needs_ticks(self) -> bool:
-        return bool(self.scheduler.sequences) or self.scheduler.stepping
+        return bool(self.scheduler.sequences or self.imports.unreachable) or self.scheduler.stepping
 
     def from_router(self, message: ToWorker, now: float) -> list[Action]:
         if isinstance(message, Submit):
