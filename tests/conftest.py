@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from support.checkpoints import write_checkpoint
+from support.planting import Plants
 
 # So that no test makes a key file in the user's home.
 os.environ["BATON_SECRET"] = secrets.token_hex()
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """The folder of a small random checkpoint, by its name in CONFIGS. Tests must not change it."""
     return functools.cache(lambda name: write_checkpoint(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module")
+def plants(tmp_path_factory):
+    return Plants(tmp_path_factory.mktemp("plants"))
 
 
 @pytest.fixture

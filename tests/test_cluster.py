@@ -74,6 +74,21 @@ def test_any_order_of_starts_and_stops(tiny, without_weights):
             assert "decode left: it was told to stop" in router.log
 
 
+def test_a_role_and_a_drain_outlast_the_router(tiny):
+    def duties(router):
+        wait_for(router, "decode", "prefill")
+        return [(one["role"], one["state"]) for one in workers(router).values()]
+
+    port, model = free_port(), tiny("llama")
+    with worker(model, port, "decode"), worker(model, port, "prefill"):
+        with Server(model, "--port", port, command="router") as router:
+            assert duties(router) == [("decode", "ready"), ("prefill", "ready")]
+            router.http.patch("/workers/prefill", json={"role": "both"}).raise_for_status()
+            router.http.patch("/workers/decode", json={"draining": True}).raise_for_status()
+        with Server(model, "--port", port, command="router") as router:
+            assert duties(router) == [("decode", "drained"), ("both", "ready")]
+
+
 def test_who_is_refused(tiny, copy_of):
     edit_json((other := copy_of("llama")) / "config.json", rms_norm_eps=0.5)
     with Server(tiny("llama"), command="router") as router:
@@ -88,13 +103,12 @@ def test_who_is_refused(tiny, copy_of):
                 "differ in layout": worker(tiny("llama"), router.port, "decode", "--block-size", 8),
             }
             upgrade = b"GET /cluster HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: baton\r\n\r\n"
-            for greeting in (os.urandom(99), b"baton\xff"):
+            for cause, greeting in {"not Baton": os.urandom(99), "speaks protocol 255": b"baton\xff"}.items():
                 with socket.create_connection(("127.0.0.1", router.port)) as stranger:
                     stranger.sendall(upgrade)
                     assert stranger.recv(12) == b"HTTP/1.1 101"
                     stranger.sendall(greeting)
-                    wait_until(lambda: "not Baton" in router.log)
-            wait_until(lambda: "speaks protocol 255" in router.log)
+                    wait_until(lambda cause=cause: cause in router.log)
             for cause, command in refused.items():
                 with command:
                     assert (command.process.wait(60), cause in command.log.splitlines()[-1]) == (1, True), command.log
@@ -118,13 +132,13 @@ def test_three_hosts_with_a_slow_link_and_partitions(tiny):
     with (
         hosts("p", "d") as host,
         worker(model, 8000, "prefill", router_host="10.0.0.1", prefix=host["p"]),
-        worker(model, 8000, "decode", router_host="10.0.0.1", prefix=host["d"]),
+        worker(model, 8000, "decode", router_host="10.0.0.1", prefix=host["d"]) as decode,
         Server(model, "--host", "0.0.0.0", "--port", 8000, command="router") as router,
         Server(model) as lone,
         ThreadPoolExecutor(4) as pool,
     ):
         assert "anyone who can reach 0.0.0.0" in router.log
-        right = [ask(lone, seed, 300) for seed in range(13)]
+        right = [ask(lone, seed, 300) for seed in range(14)]
         wait_for(router, "prefill", "decode")
         assert [one["host"] for one in workers(router).values()] == ["10.0.0.3", "10.0.0.2"]
         run("tc qdisc add dev d root tbf rate 2mbit burst 8kb latency 200ms")
@@ -133,7 +147,10 @@ def test_three_hosts_with_a_slow_link_and_partitions(tiny):
 
         during_handoffs(range(4, 8), lambda: isolate_workers("on"))
         assert counter(router, "handoffs_failed") > 0
+        failed = counter(router, "handoffs_failed")
+        assert (ask(router, 13, 300), counter(router, "handoffs_failed")) == (right[13], failed)
         isolate_workers("off")
+        wait_until(lambda: "answers again" in decode.log)
         wait_until(lambda: is_idle(router))
 
         during_handoffs(range(8, 12), lambda: run("ip link set dev d nomaster"))

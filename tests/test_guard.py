@@ -8,15 +8,10 @@ import pytest
 
 from support.chats import HI
 from support.engines import BATON, Server, counter, is_idle, random_prompt, wait_until
-from support.planting import RAISING_PROMPT, Plants
+from support.planting import RAISING_PROMPT
 
 KEY = {"Authorization": "Bearer first"}
 SECRET_TEXT = "my secret recipe"
-
-
-@pytest.fixture(scope="module")
-def plants(tmp_path_factory):
-    return Plants(tmp_path_factory.mktemp("plants"))
 
 
 @pytest.fixture(scope="module")

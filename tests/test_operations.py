@@ -22,14 +22,8 @@ from support.engines import (
     wait_until,
     workers,
 )
-from support.planting import Plants
 
 ENV = {**os.environ, "BATON_API_KEY": "key"}
-
-
-@pytest.fixture(scope="module")
-def plants(tmp_path_factory):
-    return Plants(tmp_path_factory.mktemp("plants"))
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from baton.core.errors import StartupError
+from baton.serve.imports import hide_torch
 from baton.serve.logs import configure_log
 
 if TYPE_CHECKING:
@@ -38,8 +39,7 @@ def check_port(flag: str, port: int) -> None:
 def begin(log_format: str, log_requests: bool, worker: str = "") -> None:
     configure_log(log_format, log_requests, worker)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # This process needs only tokenizers. Where PyTorch is installed, transformers would spend seconds importing it.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    hide_torch()
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 from baton.backends.graph import Graph
 from baton.core.errors import StartupError
-from baton.core.state import StateSpec
 from baton.plan.calibration import calibrate
 from baton.plan.estimates import stated_costs
 from baton.plan.layouts import Machines
 from baton.serve import host
 from baton.serve.compute import Compute, choose_compute
-from baton.serve.deployment import size_all_pools, worker_config
+from baton.serve.deployment import size_all_pools, state_spec, worker_config
 from baton.serve.options import Options
 from baton.serve.sizing import GPU_MEMORY, size_pools
 from baton.sim.costs import Work
@@ -31,7 +30,7 @@ class DataSheet(NamedTuple):
 def stated_machines(
     graph: Graph, options: Options, context: int, count: int, sheet: DataSheet, link_bytes_per_s: float
 ) -> Machines:
-    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    spec = state_spec(graph, options)
     weight_bytes = Compute("triton", []).layout(graph).total_bytes
     (pools,) = size_pools(spec, [(options, context)], weight_bytes, sheet.memory_bytes, GPU_MEMORY)
     hardware = Hardware(stated_costs(graph, sheet.flops, sheet.memory_bytes_per_s), link_bytes_per_s)
@@ -47,7 +46,7 @@ def local_machines(
     shares_cores = not on_gpu and options.threads is None
     if shares_cores and count > cores:
         raise StartupError(f"{count} workers cannot share {cores} cores: give --threads for workers on hosts like this")
-    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    spec = state_spec(graph, options)
 
     def machines(count: int) -> Machines:
         pools = size_all_pools(spec, [(options, context)] * (count if shares_cores else 1), graph, compute, 1)[0]

@@ -39,7 +39,7 @@ class Member:
     # The uncached tokens that it is first choice to prefill for others, and its own requests that await a lender.
     prefill_load: int = 0
     borrowing: int = 0
-    # It finishes what it has, and gets new work only if no other worker is left.
+    # Its requests move elsewhere. It keeps or gets one only if no other worker can take it.
     draining: bool = False
     # The family of the last request that it was given.
     last_family: str = ""

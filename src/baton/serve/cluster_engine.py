@@ -15,7 +15,7 @@ from baton.serve.front import load_front
 from baton.serve.options import Options
 from baton.transport.frames import Link, receive_frame, send_frame
 from baton.transport.handshake import RefusedError, shake_hands
-from baton.transport.joining import JOIN_DEADLINE_S, Join, Verdict
+from baton.transport.joining import JOIN_DEADLINE_S, Duty, Join, Verdict
 from baton.transport.sockets import is_loopback
 
 _logger = logging.getLogger("baton")
@@ -63,11 +63,11 @@ class ClusterEngine(Engine):
 
     def admit(self, sock: socket.socket) -> None:
         """Takes over a connection from what may be a worker."""
-        self._spawn(self._answer(sock))
+        self._tasks.spawn(self._answer(sock))
 
     def change_worker(self, worker: str, role: Role | None, draining: bool | None) -> dict[str, Any]:
         status = super().change_worker(worker, role, draining)
-        self._fit_limit()
+        self._duty_changed(worker)
         return status
 
     def _worker_statuses(self) -> list[dict[str, Any]]:
@@ -111,8 +111,8 @@ class ClusterEngine(Engine):
         remote = _RemoteLink(join.incarnation, lambda report: self._report(worker, report))
         self._remotes[worker] = self._links[worker] = remote
         remote.link.send(Verdict())
-        self._join(worker, join.role, join.hello)
-        self._fit_limit()
+        self._join(worker, join.duty.role, join.hello, draining=join.duty.draining)
+        self._duty_changed(worker)
         self._joined.set()
         _logger.info("%s joined from %s, for sequences of up to %d tokens", worker, host, join.hello.max_length)
         addresses = filter(None, (member.hello.peer.tcp_address for member in self._router.members.values()))
@@ -132,6 +132,11 @@ class ClusterEngine(Engine):
             self._fit_limit()
             if self.accepting:
                 _logger.warning("%s left: %s", worker, remote.parting_words or "its link broke")
+
+    def _duty_changed(self, worker: str) -> None:
+        member = self._router.members[worker]
+        self._remotes[worker].link.send(Duty(member.role, member.draining))
+        self._fit_limit()
 
     def _fit_limit(self) -> None:
         """Any worker that decodes must be able to take over any request. With none left, the last limit stands."""

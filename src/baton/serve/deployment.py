@@ -72,7 +72,7 @@ def prepare(
     front = load_front(model, options)
 
     graph, cores, quota = model.graph, host.physical_cores(), host.cpu_quota()
-    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    spec = state_spec(graph, options)
     shares = share_cores([own.threads for own in own_options], cores, quota)
     threads = sum(share.threads for share in shares)
     host_share = min(1, threads / min(len(cores), quota)) if shares_host else 1
@@ -107,6 +107,10 @@ def prepare(
     return Deployment(front._replace(prompter=prompter), weights, workers)
 
 
+def state_spec(graph: Graph, options: Options) -> StateSpec:
+    return StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+
+
 def size_all_pools(
     spec: StateSpec, demands: list[tuple[Options, int]], graph: Graph, compute: Compute, host_share: float
 ) -> list[dict[Kind, int]]:
@@ -128,7 +132,7 @@ def size_all_pools(
 def worker_config(
     options: Options, graph: Graph, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int, on_gpu: bool
 ) -> WorkerConfig:
-    spec = StateSpec(options.block_size, graph.unit_bytes(options.block_size), graph.window_tokens)
+    spec = state_spec(graph, options)
     step_tokens = options.max_num_batched_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
     max_length = spec.capacity_tokens(pool_sizes, context)
     return WorkerConfig(

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, assert_never
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from baton.serve.metrics import Metrics
 from baton.serve.options import Options
 from baton.serve.tickets import Tickets
 from baton.transport.sockets import reachable_at
+from baton.transport.tasks import Tasks
 
 
 class WorkerLink(Protocol):
@@ -40,7 +41,7 @@ class Engine:
         self._links: dict[str, WorkerLink] = {}
         # What an operator has asked for outlasts a worker's restart.
         self._roles: dict[str, Role] = {}
-        self._draining: set[str] = set()
+        self._draining: dict[str, bool] = {}
         self._metrics = Metrics(model_name, self._router)
         self._ledger = Ledger(self._metrics)
         self._tickets = Tickets(secret, repr(sorted(front.identity.items())).encode(), options.lease_seconds)
@@ -48,16 +49,14 @@ class Engine:
         # A worker may outlive its router, and must not take a new request for an old one.
         self._incarnation, self._numbers = secrets.token_hex(4), itertools.count()
         self._ticking = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     async def __aenter__(self) -> Self:
         raise NotImplementedError
 
     async def __aexit__(self, *_: object) -> None:
         self.abort_requests()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
 
     def describe(self) -> list[str]:
         """For the banner."""
@@ -112,7 +111,7 @@ class Engine:
             self._roles[worker] = role
             self._carry_out(self._router.set_role(worker, role))
         if draining is not None:
-            (self._draining.add if draining else self._draining.discard)(worker)
+            self._draining[worker] = draining
             self._carry_out(self._router.set_draining(worker, draining))
         return self._member_status(member)
 
@@ -134,12 +133,6 @@ class Engine:
     def activity(self) -> dict[str, Any]:
         return self._ledger.activity()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """It is cancelled when the engine stops."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
     def _worker_statuses(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
@@ -160,10 +153,9 @@ class Engine:
             "counters": status.counters,
         }
 
-    def _join(self, worker: str, role: Role, hello: Hello) -> None:
-        self._carry_out(
-            self._router.join(worker, self._roles.get(worker, role), hello, draining=worker in self._draining)
-        )
+    def _join(self, worker: str, role: Role, hello: Hello, *, draining: bool = False) -> None:
+        role, draining = self._roles.get(worker, role), self._draining.get(worker, draining)
+        self._carry_out(self._router.join(worker, role, hello, draining=draining))
         self._most_rows = max(self._most_rows, self._router.decode_rows)
 
     def _report(self, worker: str, report: Report) -> None:

@@ -11,8 +11,6 @@ from baton.serve.options import Options
 from baton.serve.setup import Wiring
 from baton.serve.supervisor import Supervisor, early_processes
 
-_SETUP_SENT_S = 0.05
-
 
 class LocalEngine(Engine):
     """Loads the model when it is made. Make it on the thread that runs its loop: the workers die with that thread."""
@@ -27,11 +25,11 @@ class LocalEngine(Engine):
         for setup, process in zip(self._deployment.workers, self._processes, strict=True):
             callbacks = partial(self._from_worker, setup.id), partial(self._leave, setup.id)
             self._supervisors[setup.id] = Supervisor(setup, self._deployment.weights.fd, process, *callbacks)
-            self._spawn(self._supervisors[setup.id].run())
+            self._tasks.spawn(self._supervisors[setup.id].run())
         self._links.update(self._supervisors)
         try:
             # Once the workers have their setups, so that it overlaps with their start.
-            await asyncio.sleep(_SETUP_SENT_S)
+            await asyncio.gather(*(supervisor.setup_sent.wait() for supervisor in self._supervisors.values()))
             self.prompter.compiler.index_vocabulary()
             await asyncio.gather(*(supervisor.first_boot for supervisor in self._supervisors.values()))
         except BaseException:

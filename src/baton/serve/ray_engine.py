@@ -7,7 +7,6 @@ import importlib
 import logging
 import math
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
@@ -17,6 +16,7 @@ import uvloop
 from baton.core.errors import BatonError, StartupError
 from baton.handoff.control import Role
 from baton.serve.cluster_engine import ClusterEngine
+from baton.serve.imports import hide_torch
 from baton.serve.logs import configure_log
 from baton.serve.options import Options
 from baton.serve.remote_worker import RemoteWorker
@@ -35,8 +35,7 @@ class WorkerActor:
         self, model: str, options: Options, name: str, role: Role, router: RouterAddress, wiring: Wiring
     ) -> None:
         configure_log(wiring.log_format, wiring.log_requests)
-        # As in the commands: transformers would spend longer importing PyTorch than the worker takes to start.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        hide_torch()
         self._failure: concurrent.futures.Future[str] = concurrent.futures.Future()
 
         def work() -> None:
@@ -80,7 +79,7 @@ class RayEngine(ClusterEngine):
         await super().__aenter__()
         host = self._ray.util.get_node_ip_address()
         listener = listen(host, 0)
-        self._spawn(accept_forever(listener, self.admit))
+        self._tasks.spawn(accept_forever(listener, self.admit))
         try:
             self._place(RouterAddress(host, listener.getsockname()[1], speaks_http=False))
             await self._wait_for_workers()

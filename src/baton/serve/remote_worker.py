@@ -17,7 +17,7 @@ from baton.serve.setup import Wiring
 from baton.serve.supervisor import Supervisor, early_processes
 from baton.transport.frames import Link
 from baton.transport.handshake import RefusedError
-from baton.transport.joining import Join, RouterAddress, ask_to_join, reach_router
+from baton.transport.joining import Duty, Join, RouterAddress, ask_to_join, reach_router
 from baton.transport.sockets import reachable_at
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.05, 1.0
@@ -34,6 +34,7 @@ class RemoteWorker:
         with early_processes(1) as (self._process,):
             self.deployment = prepare(model, options, [(name, role, options)], wiring, shares_host=True)
         self.joined = asyncio.Event()
+        self._duty = Duty(role)
         self._router, self._incarnation = router, secrets.token_hex(8)
         self._process_is_up = asyncio.Event()
         self._hello: asyncio.Future[Hello] | None = None
@@ -85,7 +86,7 @@ class RemoteWorker:
         assert link
         with contextlib.closing(link), await reach_router(self._router, setup.wiring.secret) as sock:
             hello = replace(hello, peer=reachable_at(hello.peer, sock.getsockname()[0]))
-            await ask_to_join(sock, Join(setup.id, setup.role, self._incarnation, hello))
+            await ask_to_join(sock, Join(setup.id, self._duty, self._incarnation, hello))
             await link.attach(socket.socket(fileno=sock.detach()))
             _logger.info("%s joined the router at %s", setup.id, where)
             self.joined.set()
@@ -97,13 +98,19 @@ class RemoteWorker:
             finally:
                 self.joined.clear()
 
+    def _from_router(self, message: ToWorker | Duty) -> None:
+        if isinstance(message, Duty):
+            self._duty = message
+        else:
+            self._supervisor.send(message)
+
     def _pass_on(self, message: Hello | Report) -> None:
         if isinstance(message, Report):
             if self._link:
                 self._link.send(message)
         elif self._process_is_up.is_set() and self._hello and not self._hello.done():
             # Reports from here on wait in the link, and follow the hello.
-            self._link = Link(ToWorker, self._supervisor.send)
+            self._link = Link(ToWorker | Duty, self._from_router)
             self._hello.set_result(message)
         else:
             self._process_is_up.set()

@@ -25,6 +25,7 @@ from baton.handoff.control import Goodbye, Hello, Report, ToWorker
 from baton.handoff.messages import Send
 from baton.runner.runner import run_step
 from baton.serve.executors import describe_hardware, start_executor
+from baton.serve.imports import hide_torch
 from baton.serve.logs import configure_log, note, warn
 from baton.serve.setup import WorkerSetup
 from baton.text.constraints import Compiler, Matcher, deep_stacks
@@ -178,8 +179,7 @@ async def _run(sock: socket.socket) -> None:
     setup: WorkerSetup = await receive_frame(sock, WorkerSetup)
     configure_log(setup.wiring.log_format, setup.wiring.log_requests, setup.id)
     if setup.kernels not in ("triton", "torch"):
-        # NIXL would spend seconds importing it.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        hide_torch()
     if setup.cpus:
         # The cores may have been taken from this container since they were shared out.
         with contextlib.suppress(OSError):

@@ -19,9 +19,16 @@ JOIN_DEADLINE_S = 10.0
 _MOST_HEADER_BYTES = 8192
 
 
+class Duty(Struct, frozen=True, tag=True):
+    """A router tells the worker of each change, and the worker tells the next router."""
+
+    role: Role
+    draining: bool = False
+
+
 class Join(Struct, frozen=True):
     worker: str
-    role: Role
+    duty: Duty
     # Tells a worker that dials again from another of the same name.
     incarnation: str
     hello: Hello

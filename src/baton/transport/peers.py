@@ -1,10 +1,9 @@
 """A worker's connections to other workers. Pages have connections of their own, so they never delay a renewal."""
 
-import asyncio
 import contextlib
 import secrets
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from baton.transport.handshake import shake_hands
 from baton.transport.nixl_agent import NixlAgent
 from baton.transport.pages import Lending, Locate, Pools, Streaming, Way, pull_pages, serve_pages
 from baton.transport.sockets import accept_forever, connect, is_loopback, listen
+from baton.transport.tasks import Tasks
 
 Transport = Literal["auto", "shm", "tcp", "nixl"]
 # What a connection is for: messages, or pages by one of the transports.
@@ -53,20 +53,20 @@ class Peers:
             self._ways["nixl"] = NixlAgent(pools.regions(), loopback_only=is_loopback(host))
         self._on_message, self._on_lost, self._locate = on_message, on_lost, locate
         self._contacts: dict[str, _Contact] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         # In the abstract namespace, which leaves no file behind.
         unix_address = f"\0baton-{secrets.token_hex(12)}"
         tcp, unix = listen(host, port), socket.create_server(unix_address, family=socket.AF_UNIX)
         self.address = Peer(name, tcp.getsockname()[:2], unix_address)
         for listener in (tcp, unix):
-            self._spawn(accept_forever(listener, lambda sock: self._spawn(self._answer(sock))))
+            self._tasks.spawn(accept_forever(listener, lambda sock: self._tasks.spawn(self._answer(sock))))
 
     def send(self, peer: Peer, message: PeerMessage) -> None:
         """Never waits. If the message cannot be delivered, the peer is reported lost."""
         if peer.name not in self._contacts:
             if peer.tcp_address is None:
                 return
-            self._spawn(self._converse(peer, self._add_contact(peer), None))
+            self._tasks.spawn(self._converse(peer, self._add_contact(peer), None))
         self._contacts[peer.name].link.send(message)
 
     async def pull(self, sender: Peer, transfer: str, units: list[Unit], destinations: list[int]) -> None:
@@ -86,14 +86,7 @@ class Peers:
             contact.idle_readers.append((sock, way, accepted))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        await self._tasks.cancel()
 
     def _add_contact(self, peer: Peer) -> _Contact:
         contact = self._contacts[peer.name] = _Contact(Link(PeerMessage, lambda m: self._on_message(peer, m)))
