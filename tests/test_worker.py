@@ -179,3 +179,14 @@ def test_a_suspect_shares_no_step_with_an_export():
     assert [span.sequence_id for span in only(RunStep, finish_step(worker, stepping))[0].plan] == ["suspect"]
     worker.from_router(Cancel("suspect"), 0)
     assert not only(Refuse, sent(worker.from_peer(OTHER, replace(PREFILL, transfer="v"), 0)))
+
+
+def test_choices_share_a_prefill_however_slowly_their_messages_arrive():
+    worker, router = Worker(Peer("d"), replace(CONFIG, pool_sizes={"full": 32}, prefix_caching=False)), Router(10)
+    router.join("d", "both", worker.hello())
+    request = Request(TOKENS, len(TOKENS), len(TOKENS) + 1, family="f")
+    for tell in [tell for name in "abc" for tell in router.submit(name, request, more=name != "c")]:
+        actions = worker.from_router(tell.message, 0)
+        while only(RunStep, actions):
+            actions = finish_step(worker, actions)
+    assert (worker.status().counters.prefill_tokens, used(worker)) == (len(TOKENS) - 1 + 3, 0)

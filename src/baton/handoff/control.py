@@ -80,6 +80,8 @@ class Submit(_Control, frozen=True):
     alone: bool = False
     # Has much of the prompt cached. It is asked before any other, although prefilling is not its role here.
     lender: SenderInfo | None = None
+    # The next message is another choice of the same prompt.
+    sibling_follows: bool = False
 
 
 class Senders(_Control, frozen=True):

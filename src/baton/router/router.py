@@ -87,11 +87,14 @@ class Router:
         beyond_rows, queued = len(self.jobs) + count - self.decode_rows, self.waiting_count
         return max(beyond_rows, queued + count if queued else 0) <= self._max_waiting
 
-    def submit(self, request_id: str, request: Request, loan: Loan | None = None) -> list[RouterAction]:
+    def submit(
+        self, request_id: str, request: Request, loan: Loan | None = None, *, more: bool = False
+    ) -> list[RouterAction]:
+        """With `more`, another call follows at once, and they are placed together."""
         job = Job(request_id, next(self._arrivals), request, list(request.tokens), request.report_from)
         job.outside_lender, job.cached_tokens = loan or (None, None)
         self.jobs[request_id] = self._unplaced[request_id] = job
-        return self._place()
+        return [] if more else self._place()
 
     def cancel(self, request_id: str) -> list[RouterAction]:
         """The ending is delivered once the worker has let go of the request."""
@@ -249,10 +252,15 @@ class Router:
                     actions += [Tell(member.id, Cancel(attempt)) for attempt in member.jobs]
                     actions += [*self._evacuate(member, None, set()), self._assign(job, member)]
                     break
+        tells: list[Tell] = []
+        last_place = None
         for job in sorted(self._unplaced.values(), key=lambda job: job.arrival):
             if not job.suspect and (member := best_decoder(self.members.values(), job)):
-                actions.append(self._assign(job, member))
-        return actions
+                if job.family and last_place == (member.id, job.family):
+                    tells[-1] = Tell(member.id, replace(tells[-1].message, sibling_follows=True))
+                last_place = member.id, job.family
+                tells.append(self._assign(job, member))
+        return [*actions, *tells]
 
     def _assign(self, job: Job, member: Member) -> Tell:
         del self._unplaced[job.id]

@@ -80,7 +80,7 @@ class Engine:
             self._listeners[request_id] = on_update
             self._ledger.arrived(request_id, request)
             own_loan = loan if loan and request.tokens == requests[0].tokens else None
-            self._carry_out(self._router.submit(request_id, request, own_loan))
+            self._carry_out(self._router.submit(request_id, request, own_loan, more=request_id != ids[-1]))
         return ids
 
     def cancel(self, request_id: str, *, answered: bool = False) -> None:

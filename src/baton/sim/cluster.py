@@ -35,7 +35,8 @@ class Cluster:
         for worker in scenario.workers:
             self._join(node := self._boot(worker), node.worker.hello())
         for index, (at_s, request, cancel_after_s) in enumerate(scenario.arrivals):
-            self.clock.at(at_s, partial(self._route, partial(self.router.submit, f"r{index}", request)))
+            more = any(later_s == at_s for later_s, _, _ in scenario.arrivals[index + 1 : index + 2])
+            self.clock.at(at_s, partial(self._route, partial(self.router.submit, f"r{index}", request, more=more)))
             if cancel_after_s is not None:
                 self.clock.at(at_s + cancel_after_s, partial(self._route, partial(self.router.cancel, f"r{index}")))
         for fault in scenario.faults:

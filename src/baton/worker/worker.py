@@ -9,6 +9,7 @@ from baton.handoff.control import (
     Greet,
     Hello,
     Output,
+    Ping,
     PoolStatus,
     Report,
     Senders,
@@ -44,6 +45,8 @@ class Worker:
         self._key_changes = self._index.journal = {}
         # Requests whose grammar is being compiled. They take no place in the queue, so they hold up nobody.
         self._compiling: dict[str, Submit] = {}
+        # A prompt's choices begin together, or the first could pass the point that the others fork from.
+        self._arriving: list[Submit] = []
         self._deferred_cancels: set[Sequence] = set()
         self._cancellations = 0
         self._step_began = 0.0
@@ -55,14 +58,19 @@ class Worker:
 
     def from_router(self, message: ToWorker, now: float) -> list[Action]:
         if isinstance(message, Submit):
-            self._submit(message)
-        elif isinstance(message, Senders):
+            self._arriving.append(message)
+            if message.sibling_follows:
+                return []
+        for submit in self._arriving:
+            self._submit(submit)
+        self._arriving.clear()
+        if isinstance(message, Senders):
             self.imports.set_senders(message.senders)
         elif isinstance(message, Cancel):
             self._cancel(message.attempt)
         elif isinstance(message, Greet):
             self._forget_router()
-        else:
+        elif isinstance(message, Ping):
             self._reported = None
         return self._settle(now)
 
