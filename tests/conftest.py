@@ -2,6 +2,7 @@ import functools
 import os
 import secrets
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,8 @@ from support.planting import Plants
 
 # So that no test makes a key file in the user's home.
 os.environ["BATON_SECRET"] = secrets.token_hex()
+# A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

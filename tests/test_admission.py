@@ -3,7 +3,7 @@
 import contextlib
 
 from baton import LLM
-from support.engines import HANDOFF, HANDOFF_FLAGS, Server, counter, is_idle, random_prompt, wait_until
+from support.engines import HANDOFF, HANDOFF_FLAGS, Server, counter, random_prompt, wait_until
 from support.planting import Plants
 
 
@@ -53,5 +53,5 @@ def test_a_full_queue_answers_429_and_health_stays_good(tiny, tmp_path):
             assert "--max-waiting" in refused.json()["error"]["message"]
             assert server.http.get("/health").status_code == 200
             plants.clear()
-            wait_until(lambda: is_idle(server))
+            wait_until(lambda: not server.status()["requests"])
         assert [server.post([1, 2, 3], n=choices).status_code for choices in (3, 4)] == [200, 400]

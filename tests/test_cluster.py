@@ -1,5 +1,6 @@
 """`baton router` and `baton worker`, started separately."""
 
+import itertools
 import json
 import os
 import shutil
@@ -128,6 +129,10 @@ def test_three_hosts_with_a_slow_link_and_partitions(tiny):
         fault()
         assert list(replies) == [right[seed] for seed in seeds]
 
+    def answers_rightly(seed):
+        assert ask(router, seed, 300) == ask(lone, seed, 300)
+        return True
+
     model = tiny("granite")
     with (
         hosts("p", "d") as host,
@@ -138,7 +143,7 @@ def test_three_hosts_with_a_slow_link_and_partitions(tiny):
         ThreadPoolExecutor(4) as pool,
     ):
         assert "anyone who can reach 0.0.0.0" in router.log
-        right = [ask(lone, seed, 300) for seed in range(14)]
+        right = [ask(lone, seed, 300) for seed in range(13)]
         wait_for(router, "prefill", "decode")
         assert [one["host"] for one in workers(router).values()] == ["10.0.0.3", "10.0.0.2"]
         run("tc qdisc add dev d root tbf rate 2mbit burst 8kb latency 200ms")
@@ -148,7 +153,7 @@ def test_three_hosts_with_a_slow_link_and_partitions(tiny):
         during_handoffs(range(4, 8), lambda: isolate_workers("on"))
         assert counter(router, "handoffs_failed") > 0
         failed = counter(router, "handoffs_failed")
-        assert (ask(router, 13, 300), counter(router, "handoffs_failed")) == (right[13], failed)
+        assert (ask(router, 12, 300), counter(router, "handoffs_failed")) == (right[12], failed)
         isolate_workers("off")
         wait_until(lambda: "answers again" in decode.log)
         wait_until(lambda: is_idle(router))
@@ -158,6 +163,7 @@ def test_three_hosts_with_a_slow_link_and_partitions(tiny):
         run("ip link set dev d master br0")
         wait_for(router, "prefill", "decode")
         wait_until(lambda: is_idle(router))
-        arrived = counter(router, "handoffs_in")
-        assert (ask(router, 12, 300), counter(router, "handoffs_in")) == (right[12], arrived + 1)
+        # The link between the workers may turn out dead only when it is next used.
+        arrived, seeds = counter(router, "handoffs_in"), itertools.count(14)
+        wait_until(lambda: answers_rightly(next(seeds)) and counter(router, "handoffs_in") > arrived)
         assert is_idle(router)

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -56,14 +57,17 @@ def test_work_that_outlasts_the_deadline_gets_an_error_event(tiny):
 
 
 def test_a_killed_server_leaves_no_process_or_shared_memory(tiny):
-    named_memory = set(os.listdir("/dev/shm"))
     with Server(tiny("llama"), *HANDOFF_FLAGS) as server:
         server.complete(random_prompt(50))
         children = psutil.Process(server.process.pid).children()
+        # Other tests use /dev/shm meanwhile, so its listing would say nothing.
+        for process in (psutil.Process(server.process.pid), *children):
+            mappings = [line.split() for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines()]
+            shared = [fields[5] for fields in mappings if fields[1] == "rw-s"]
+            assert shared and all(name.startswith(("/memfd:", "anon_inode:")) for name in shared), shared
         children[0].suspend()
         server.process.kill()
         wait_until(lambda: all(map(has_ended, children)))
-    assert set(os.listdir("/dev/shm")) <= named_memory
 
 
 def test_health_follows_progress(tiny):

@@ -10,7 +10,9 @@ from baton.backends.memory import SharedMemory
 from baton.handoff.messages import Peer, Renew
 from baton.transport import handshake
 from baton.transport.host_pools import HostPools, PoolMemory
+from baton.transport.nixl_agent import NixlAgent
 from baton.transport.peers import Peers
+from baton.transport.sockets import prepared
 from support.engines import NIXL
 
 UNIT_BYTES = 3 << 20
@@ -129,3 +131,27 @@ def test_auto_falls_back_to_tcp_when_pools_cannot_be_mapped(monkeypatch):
 
     monkeypatch.setattr(HostPools, "borrow", refuse)
     run("auto", scenario)
+
+
+@pytest.mark.parametrize("transport", [NIXL])
+def test_a_nixl_read_that_outlives_its_connection_still_ends(transport, monkeypatch):
+    """Over TCP a read needs its source to poll. Otherwise it would hold the reader's pages for good."""
+
+    async def main():
+        memories = [SharedMemory.create("full", UNIT_BYTES) for _ in range(2)]
+        memories[0].bytes[:UNIT_BYTES] = 7
+        regions = [HostPools({"full": PoolMemory(one.fd, one.bytes.data, UNIT_BYTES)}).regions() for one in memories]
+        source, reader = (NixlAgent(one, loopback_only=True) for one in regions)
+        near, far = map(prepared, socket.socketpair())
+        with near, far:
+            await source.offer(near)
+            remote = await reader.accept(far)
+            far.shutdown(socket.SHUT_WR)
+            with pytest.raises(ConnectionError):
+                await source.provide(near, [])
+            with pytest.raises(BrokenPipeError):
+                await reader.fetch(far, remote, [("full", 0, 0)])
+        assert (memories[1].bytes[:UNIT_BYTES] == 7).all()
+
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    uvloop.run(main())

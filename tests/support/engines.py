@@ -1,6 +1,8 @@
 """Real servers and engines, and ways to watch them."""
 
+import contextlib
 import json
+import os
 import random
 import re
 import socket
@@ -18,6 +20,7 @@ import pytest
 BATON = [sys.executable, "-m", "baton"]
 HANDOFF = {"prefill": 1, "decode": 1, "max_local_prefill": 0}
 HANDOFF_FLAGS = ["--prefill", "1", "--decode", "1", "--max-local-prefill", "0"]
+_PORTS = iter(range(20_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 32_768))
 NIXL = pytest.param("nixl", marks=pytest.mark.skipif(not find_spec("nixl"), reason="NIXL is not installed"))
 
 
@@ -55,8 +58,11 @@ def answer(completion):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below those that the kernel hands out and apart from other test processes', so nothing takes it meanwhile."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is left")
 
 
 class Command:
