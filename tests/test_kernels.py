@@ -258,8 +258,19 @@ def test_int8_does_not_saturate_on_its_largest_products(native):
     np.testing.assert_allclose(out, int8_product(x, x), atol=1e-5)
 
 
-def test_int8_passes_on_what_is_not_finite_to_its_own_row_alone(native):
+def test_an_int8_head_serves_as_the_embedding(native):
+    table = normal(40, 100)
+
+    def ops(g, rows):
+        tied = Weight.constant(table)
+        g.linear(rows, tied)
+        return g.embed(tied)
+
+    assert 0 < np.abs(run(native, np.zeros_like(table), ops, int8=True) - table).max() < 0.03
+
+
+def test_int8_passes_on_what_is_not_finite_and_harms_nothing_else(native):
     x, matrix = normal(4, 100), normal(20, 100)
-    x[0, 70], x[2, 5] = np.inf, np.nan
+    x[0, 70], x[2, 5], matrix[3, 9], matrix[4, 99] = np.inf, np.nan, np.nan, -np.inf
     out = run(native, x, lambda g, rows: g.linear(rows, Weight.constant(matrix)), int8=True)
-    assert np.isfinite(out).sum(1).tolist() == [0, 20, 0, 20]
+    assert np.isfinite(out).sum(1).tolist() == [0, 18, 0, 18]
