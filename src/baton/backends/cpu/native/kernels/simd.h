@@ -19,7 +19,7 @@ namespace baton::BATON_ISA {
 
 // kAccumulators leaves four or more vector registers for weights, the broadcast input and constants.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kAccumulators = 24, kTileRows = 8;
+constexpr int kLanes = 16, kAccumulators = 24, kTileRows = 6;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12, kTileRows = 6;
 #elif defined(__aarch64__)
