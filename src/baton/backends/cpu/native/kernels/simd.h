@@ -169,13 +169,16 @@ inline Ints add_quad_products(Ints sums, Ints weights, Ints inputs) {
 }
 #endif
 
+// Asked to narrow by four at once, GCC goes lane by lane.
 inline Bytes low_bytes(Ints values) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values);
+#elif defined(__AVX2__)
   const __m256i halves = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
   return (Bytes)_mm_cvtsi128_si64(
       _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 #else
-  return __builtin_convertvector(values, Bytes);
+  return __builtin_convertvector(__builtin_convertvector(values, Halves), Bytes);
 #endif
 }
 
