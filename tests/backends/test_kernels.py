@@ -23,7 +23,7 @@ def stored_as(dtype, values):
     """The weight, and its values as PyTorch rounds them."""
     stored = convert(values, "float32", dtype)
     rounded_values = torch.tensor(values).to(getattr(torch, dtype)).float().numpy()
-    return Weight(values.shape, ENCODINGS[dtype], lambda: stored), rounded_values
+    return Weight(values.shape, ENCODINGS[dtype], stored.__getitem__), rounded_values
 
 
 def normal(*shape, seed=0, scale=1.0):

@@ -1,14 +1,30 @@
 """The calls that a model is written in. Each records one op of `graph.py`."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from baton.backends import graph as ops
 from baton.backends.encoding import ENCODINGS, FLOAT32, DType
-from baton.backends.graph import Activation, Graph, Op, Rows, WeightId, WeightSpec
-from baton.backends.state import StateBytes, declare_state
+from baton.backends.graph import Activation, Graph, Op, Rows, Scoring, WeightId, WeightSpec
+from baton.backends.state import LayerState, StateBytes, declare_state
 from baton.backends.weight import Weight
+from baton.core.state import Kind
+
+
+class Routes(NamedTuple):
+    choices: Rows
+    weights: Rows
+
+
+class ScaleGrowth(NamedTuple):
+    """Of attention's scores with the position, as in `graph.Attention`."""
+
+    rate: float = 0.0
+    period_tokens: int = 1
+
+
+_NO_GROWTH = ScaleGrowth()
 
 
 class GraphBuilder:
@@ -24,6 +40,7 @@ class GraphBuilder:
         self._buffer_widths: list[int] = []
         self._ops: list[Op] = []
         self._state_bytes: StateBytes = {}
+        self._stored: dict[tuple[Rows, Rows], LayerState] = {}
         self._selection: tuple[int, Rows, Rows] | None = None
 
     def embed(
@@ -55,30 +72,108 @@ class GraphBuilder:
         bias: Weight | None = None,
         *,
         activation: Activation = "none",
+        limit: float = 0.0,
         gated: bool = False,
+        scale: float = 1.0,
+        as_stored: bool = False,
+        add_to: Rows | None = None,
+    ) -> Rows:
+        """`as_stored` keeps the matrix's own encoding. It is for small ones that decide much, such as a router's."""
+        out = add_to or self._rows(matrix.shape[0] // (2 if gated else 1))
+        weights = self._product_id(matrix, gated, as_stored), self._optional_id(bias)
+        return self._add(ops.Linear(out, x, *weights, activation, limit, add_to is not None, scale))
+
+    def bundled_linear(
+        self,
+        x: Rows,
+        matrices: Weight,
+        biases: Weight | None = None,
+        *,
+        choices: Rows | None = None,
+        activation: Activation = "none",
+        limit: float = 0.0,
+        gated: bool = False,
+    ) -> Rows:
+        count, outputs, _ = matrices.shape
+        out = self._rows((choices.width if choices else count) * outputs // (2 if gated else 1))
+        weights = self._product_id(matrices, gated), self._optional_id(biases)
+        return self._add(ops.BundledLinear(out, x, choices, *weights, activation, limit))
+
+    def route(
+        self,
+        logits: Rows,
+        top_k: int,
+        *,
+        scoring: Scoring = "softmax",
+        bias: Weight | None = None,
+        expert_scales: Weight | None = None,
+        groups: int = 1,
+        kept_groups: int = 1,
+        normalized: bool = True,
+        epsilon: float = 1e-20,
+    ) -> Routes:
+        out, weights = self._rows(2 * top_k), (self._optional_id(bias), self._optional_id(expert_scales))
+        self._add(ops.Route(out, logits, *weights, scoring, groups, kept_groups, normalized, epsilon))
+        return Routes(*out.split(top_k, top_k))
+
+    def weighted_sum(self, x: Rows, weights: Rows, *, scale: float = 1.0, add_to: Rows | None = None) -> Rows:
+        out = add_to or self._rows(x.width // weights.width)
+        return self._add(ops.WeightedSum(out, x, weights, add_to is not None, scale))
+
+    def elementwise(
+        self,
+        x: Rows,
+        factor: Rows | None = None,
+        *,
+        weight: Weight | None = None,
+        activation: Activation = "none",
         scale: float = 1.0,
         add_to: Rows | None = None,
     ) -> Rows:
-        out = add_to or self._rows(matrix.shape[0] // (2 if gated else 1))
-        weights = self._id(matrix, "gated" if gated else "matrix"), self._optional_id(bias)
-        if self._product_encoding:
-            self._specs[weights[0]] = replace(self._specs[weights[0]], encoding=self._product_encoding)
-        return self._add(ops.Linear(out, x, *weights, activation, add_to is not None, scale))
+        out, accumulate = add_to or self._rows(x.width), add_to is not None
+        return self._add(ops.Elementwise(out, x, factor, self._optional_id(weight), activation, accumulate, scale))
 
     def rope_angles(self, frequencies: Weight, scale: float = 1.0) -> Rows:
         return self._add(ops.RopeAngles(self._rows(2 * frequencies.shape[0]), self._id(frequencies), scale))
 
-    def rope(self, heads: Rows, angles: Rows) -> Rows:
-        return self._add(ops.Rope(heads, angles))
+    def rope(self, heads: Rows, angles: Rows, head_dim: int | None = None) -> Rows:
+        return self._add(ops.Rope(heads, angles, head_dim or angles.width))
 
-    def attention(self, q: Rows, k: Rows, v: Rows, *, head_dim: int, scale: float, window_tokens: int = 0) -> Rows:
-        state = declare_state(self._state_bytes, "window" if window_tokens else "full", k.width + v.width)
-        return self._add(ops.Attention(self._rows(q.width), q, k, v, head_dim, window_tokens, scale, state))
+    def attention(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        *,
+        head_dim: int,
+        scale: float,
+        window_tokens: int = 0,
+        sinks: Weight | None = None,
+        growth: ScaleGrowth = _NO_GROWTH,
+    ) -> Rows:
+        """Given the k and v of an earlier call, it reads what that one stored."""
+        kv_heads, fresh = k.width // head_dim, (k, v) not in self._stored
+        if fresh:
+            kind: Kind = "window" if window_tokens else "full"
+            self._stored[k, v] = declare_state(self._state_bytes, kind, k.width + v.width)
+        shared = self._rows(q.width), scale, *growth, self._stored[k, v]
+        to_store = (k, v) if fresh else (None, None)
+        return self._add(
+            ops.Attention(*shared, q, *to_store, self._optional_id(sinks), head_dim, kv_heads, window_tokens)
+        )
 
-    def convolution(self, x: Rows, weight: Weight, bias: Weight | None) -> Rows:
+    def latent_attention(
+        self, q: Rows, q_rope: Rows, latent: Rows, k_rope: Rows, *, scale: float, growth: ScaleGrowth = _NO_GROWTH
+    ) -> Rows:
+        state = declare_state(self._state_bytes, "full", latent.width + k_rope.width)
+        return self._add(ops.LatentAttention(self._rows(q.width), scale, *growth, state, q, q_rope, latent, k_rope))
+
+    def convolution(
+        self, x: Rows, weight: Weight, bias: Weight | None, activation: Literal["none", "silu"] = "silu"
+    ) -> Rows:
         taps, weights = weight.shape[0], (self._id(weight), self._optional_id(bias))
         state = declare_state(self._state_bytes, "state", (taps - 1) * x.width)
-        return self._add(ops.Convolution(self._rows(x.width), x, *weights, taps, state))
+        return self._add(ops.Convolution(self._rows(x.width), x, *weights, taps, activation, state))
 
     def scan(
         self,
@@ -96,6 +191,12 @@ class GraphBuilder:
         state = declare_state(self._state_bytes, "state", x.width * state_size)
         weights = self._id(a), self._id(d), self._id(dt_bias)
         return self._add(ops.Scan(self._rows(x.width), x, b, c, dt, *weights, state_size, *dt_limits, state))
+
+    def delta_rule(
+        self, q: Rows, k: Rows, v: Rows, dt: Rows, beta: Rows, *, a: Weight, dt_bias: Weight, key_dim: int
+    ) -> Rows:
+        state, weights = declare_state(self._state_bytes, "state", v.width * key_dim), (self._id(a), self._id(dt_bias))
+        return self._add(ops.DeltaRule(self._rows(v.width), q, k, v, dt, beta, *weights, key_dim, state))
 
     def select(self, hidden: Rows) -> Rows:
         """Ends the body. The ops after it run only on the rows that need logits."""
@@ -124,6 +225,12 @@ class GraphBuilder:
             encoding = FLOAT32 if use == "plain" else self._matrix_encoding or weight.encoding
             self._specs.append(WeightSpec(weight.shape, encoding, use))
         return self._ids[weight]
+
+    def _product_id(self, matrix: Weight, gated: bool, as_stored: bool = False) -> WeightId:
+        index = self._id(matrix, "gated" if gated else "matrix")
+        if encoding := matrix.encoding if as_stored else self._product_encoding:
+            self._specs[index] = replace(self._specs[index], encoding=encoding)
+        return index
 
     def _optional_id(self, weight: Weight | None) -> WeightId | None:
         return None if weight is None else self._id(weight)

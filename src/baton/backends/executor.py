@@ -32,6 +32,8 @@ class BatchSpan(NamedTuple):
     window_table: int
     source_slot: int
     target_slot: int
+    # The last so many rows leave no trace in the target slot. There are fewer of them than `length`.
+    drafts: int = 0
 
 
 SPAN_FIELDS = len(BatchSpan._fields)

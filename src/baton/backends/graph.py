@@ -6,15 +6,19 @@ A graph holds no values, so it can be sent to a worker, and every backend runs t
 from __future__ import annotations
 
 import math
-from typing import Literal, NewType
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, NewType
 
 from msgspec import Struct
 
 from baton.backends.encoding import Encoding
 from baton.backends.state import LayerState, StateBytes, unit_bytes
-from baton.core.state import StateSpec
+from baton.core.state import Kind, StateSpec
 
-Activation = Literal["none", "silu", "gelu_tanh"]
+# relu2 is max(x, 0)^2. Two take their op's `limit`: soft_cap is limit * tanh(x / limit), and clamped_swiglu, which is
+# only for gated matrices, is g * sigmoid(1.702 * g) * (u + 1), with g = min(gate, limit) and u = up within ±limit.
+Activation = Literal["none", "silu", "gelu_tanh", "relu2", "sigmoid", "soft_cap", "clamped_swiglu"]
+Scoring = Literal["softmax", "sigmoid"]
 
 # An index into `Graph.weights`.
 WeightId = NewType("WeightId", int)
@@ -35,7 +39,8 @@ class Rows(Struct, frozen=True, array_like=True):
 class WeightSpec(Struct, frozen=True):
     shape: tuple[int, ...]
     encoding: Encoding
-    # A matrix is [outputs][inputs], and a gated one has its gate's rows before its up rows. The rest stay in fp32.
+    # A matrix is [outputs][inputs], and a gated one has its gate's rows before its up rows. A third axis, in front,
+    # makes a bundle of matrices. The rest stay in fp32.
     use: Literal["matrix", "gated", "plain"]
 
     @property
@@ -77,6 +82,60 @@ class Linear(_Op, frozen=True):
     matrix: WeightId
     bias: WeightId | None
     activation: Activation
+    limit: float
+    accumulate: bool
+    scale: float
+
+
+class BundledLinear(_Op, frozen=True):
+    """out[part] = activation(x[part] @ matrices[choices[part]].T + biases[choices[part]]), gated as in `Linear`.
+
+    A row of `out` is its parts side by side. So is a row of `x`, unless it is only one part wide and serves them all.
+    """
+
+    x: Rows
+    # As `Route` gives them. None takes each matrix in turn.
+    choices: Rows | None
+    matrices: WeightId
+    biases: WeightId | None
+    activation: Activation
+    limit: float
+
+
+class Route(_Op, frozen=True):
+    """out = [the chosen experts' indices, their weights], from the highest key down. Ties go to the lower index.
+
+    A key is scoring(logits) + bias. The experts lie in `groups` equal runs, and the choice is among the `kept_groups`
+    whose two highest keys have the highest sums. A weight is the score without the bias, over (the sum of the chosen
+    scores + epsilon) if `normalized`, times its expert's scale. Even for NaN logits, the indices are valid and differ.
+    """
+
+    logits: Rows
+    bias: WeightId | None
+    expert_scales: WeightId | None
+    scoring: Scoring
+    groups: int
+    kept_groups: int
+    normalized: bool
+    epsilon: float
+
+
+class WeightedSum(_Op, frozen=True):
+    """out (+)= scale * the sum of weights[part] * x[part], in the order of the parts, which lie side by side in `x`."""
+
+    x: Rows
+    weights: Rows
+    accumulate: bool
+    scale: float
+
+
+class Elementwise(_Op, frozen=True):
+    """out (+)= activation(x) * factor * weight * scale, for an activation without a limit."""
+
+    x: Rows
+    factor: Rows | None
+    weight: WeightId | None
+    activation: Activation
     accumulate: bool
     scale: float
 
@@ -89,31 +148,52 @@ class RopeAngles(_Op, frozen=True):
 
 
 class Rope(_Op, frozen=True):
-    """Rotates columns i and i + head_dim / 2 of each head of `out`, in place."""
+    """Rotates columns i and i + angles.width / 2 of each head of `out`, in place. Columns past the angles stay."""
 
     angles: Rows
-
-
-class Attention(_Op, frozen=True):
-    """Stores k and v in the pages, then attends causally to what the pages hold."""
-
-    q: Rows
-    k: Rows
-    v: Rows
     head_dim: int
-    # 0 is full attention. Otherwise a token sees this many tokens, itself included.
-    window_tokens: int
+
+
+class _Attending(_Op, frozen=True):
+    # On a query's scores: scale * (1 + scale_growth * log(1 + position // growth_tokens)).
     scale: float
+    scale_growth: float
+    growth_tokens: int
     state: LayerState
 
 
+class Attention(_Attending, frozen=True):
+    """Stores k and v in the pages, then attends causally to what the pages hold."""
+
+    q: Rows
+    # Both are None where an earlier op has stored this state.
+    k: Rows | None
+    v: Rows | None
+    # A score for each head, not scaled, that counts in the softmax and has no value.
+    sinks: WeightId | None
+    head_dim: int
+    kv_heads: int
+    # 0 is full attention. Otherwise a token sees this many tokens, itself included.
+    window_tokens: int
+
+
+class LatentAttention(_Attending, frozen=True):
+    """Stores [latent, k_rope] in the pages. It is the key of every head's [q, q_rope], and the latent the value."""
+
+    q: Rows
+    q_rope: Rows
+    latent: Rows
+    k_rope: Rows
+
+
 class Convolution(_Op, frozen=True):
-    """out = silu(causal depthwise convolution of x + bias), with a weight of [taps][channels]."""
+    """out = activation(causal depthwise convolution of x + bias), with a weight of [taps][channels]."""
 
     x: Rows
     weight: WeightId
     bias: WeightId | None
     taps: int
+    activation: Literal["none", "silu"]
     state: LayerState
 
 
@@ -136,7 +216,57 @@ class Scan(_Op, frozen=True):
     state: LayerState
 
 
-Op = Embed | Norm | Linear | RopeAngles | Rope | Attention | Convolution | Scan
+class DeltaRule(_Op, frozen=True):
+    """Gated DeltaNet's recurrence, for each head of v. Neighbouring heads share a head of q and k.
+
+    Each head of q and k is divided by sqrt(the sum of its squares + 1e-6), and q by sqrt(key_dim) too.
+    state *= exp(a * softplus(dt + dt_bias)); state += outer(k, (v - k @ state) * sigmoid(beta)); out = q @ state
+    """
+
+    q: Rows
+    k: Rows
+    v: Rows
+    dt: Rows
+    beta: Rows
+    a: WeightId
+    dt_bias: WeightId
+    key_dim: int
+    state: LayerState
+
+
+Op = (
+    Embed
+    | Norm
+    | Linear
+    | BundledLinear
+    | Route
+    | WeightedSum
+    | Elementwise
+    | RopeAngles
+    | Rope
+    | Attention
+    | LatentAttention
+    | Convolution
+    | Scan
+    | DeltaRule
+)
+
+
+class Product(NamedTuple):
+    """A matrix, or a bundle of `count` of which each row uses `used`."""
+
+    spec: WeightSpec
+    count: int
+    used: int
+
+    @property
+    def multiply_adds(self) -> int:
+        """For each row."""
+        return math.prod(self.spec.shape[-2:]) * self.used
+
+    def read_bytes(self, rows: float) -> float:
+        """What a step of so many rows is expected to read, if they choose evenly and each by itself."""
+        return float(self.spec.size_bytes * (1 - (1 - self.used / self.count) ** rows))
 
 
 class Graph(Struct, frozen=True):
@@ -157,14 +287,27 @@ class Graph(Struct, frozen=True):
 
     @property
     def embedded_tokens(self) -> int:
-        return next(self.weights[op.table].shape[0] for op in self.body if isinstance(op, Embed) and not op.by_position)
+        return min(self.weights[op.table].shape[0] for op in self.body if isinstance(op, Embed) and not op.by_position)
 
     @property
     def tokens_per_doubling(self) -> float:
         """At this much context, a token's attention takes as many multiply-adds as its matrices."""
-        matrices = sum(math.prod(self.weights[op.matrix].shape) for op in self.body if isinstance(op, Linear))
-        attention = sum(2 * op.q.width for op in self.body if isinstance(op, Attention) and not op.window_tokens)
+        matrices = sum(product.multiply_adds for product in self.products(self.body))
+        attention = self.attention_multiply_adds("full")
         return matrices / attention if attention else math.inf
+
+    def attention_multiply_adds(self, kind: Kind) -> int:
+        """For one token to attend to one other, over the layers with this kind of state."""
+        layers = (op for op in self.body if isinstance(op, Attention | LatentAttention) and op.state.kind == kind)
+        return sum(2 * op.q.width + (op.q_rope.width if isinstance(op, LatentAttention) else 0) for op in layers)
+
+    def products(self, ops: list[Op]) -> Iterator[Product]:
+        for op in ops:
+            if isinstance(op, Linear):
+                yield Product(self.weights[op.matrix], 1, 1)
+            elif isinstance(op, BundledLinear):
+                spec = self.weights[op.matrices]
+                yield Product(spec, spec.shape[0], op.choices.width if op.choices else spec.shape[0])
 
     def state_spec(self, page_tokens: int) -> StateSpec:
         sizes = {kind: unit_bytes(kind, size, page_tokens) for kind, size in self.state_bytes.items()}

@@ -42,11 +42,12 @@ class WeightLayout:
             if spec.use == "plain":
                 self.view(memory, index)[...] = values
             else:
-                self._write_matrix(spec, values.view(np.uint8), self.view(memory, index))
+                self._write_matrix(spec, 0, values.reshape(-1, spec.shape[-1]).view(np.uint8), self.view(memory, index))
         return memory, digest.hexdigest()
 
     def _matrix_bytes(self, spec: WeightSpec) -> int:
         return spec.size_bytes
 
-    def _write_matrix(self, spec: WeightSpec, values: Array, memory: Array) -> None:
-        memory[:] = values.ravel()
+    def _write_matrix(self, spec: WeightSpec, first_row: int, rows: Array, memory: Array) -> None:
+        """`rows` has a row of bytes for each output. In a bundle, they are counted on from one matrix to the next."""
+        memory.reshape(-1, rows.shape[1])[first_row : first_row + len(rows)] = rows

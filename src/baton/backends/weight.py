@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +34,12 @@ def convert(values: Array, source: DType, target: DType) -> Array:
 class Weight:
     shape: tuple[int, ...]
     encoding: Encoding
-    source: Callable[[], Array]
+    # Gives a range of the first axis, so that a large weight never has to be in memory whole.
+    source: Callable[[slice], Array]
 
     @staticmethod
     def constant(values: Array) -> Weight:
-        return Weight(values.shape, FLOAT32, lambda: values)
+        return Weight(values.shape, FLOAT32, values.__getitem__)
 
     @staticmethod
     def stack(parts: Sequence[Weight]) -> Weight:
@@ -44,15 +47,36 @@ class Weight:
         if len(parts) == 1:
             return parts[0]
         encoding = parts[0].encoding if len({part.encoding for part in parts}) == 1 else FLOAT32
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return Weight(shape, encoding, lambda: np.concatenate([part.read(encoding.dtype) for part in parts]))
+        *starts, length = itertools.accumulate((part.shape[0] for part in parts), initial=0)
 
-    def read(self, dtype: DType) -> Array:
-        return np.ascontiguousarray(convert(self.source(), self.encoding.dtype, dtype))
+        def source(wanted: slice) -> Array:
+            overlapping = range(bisect.bisect_right(starts, wanted.start) - 1, bisect.bisect_left(starts, wanted.stop))
+            own = {i: slice(max(0, wanted.start - starts[i]), wanted.stop - starts[i]) for i in overlapping}
+            pieces = [parts[index].read(encoding.dtype, some) for index, some in own.items()]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+        return Weight((length, *parts[0].shape[1:]), encoding, source)
+
+    @staticmethod
+    def bundle(parts: Sequence[Weight]) -> Weight:
+        """Joins weights of one shape along a new first axis."""
+        return Weight.stack([part.rearranged(lambda values: values[None], (1, *part.shape)) for part in parts])
+
+    def read(self, dtype: DType, some: slice = slice(None)) -> Array:
+        first, end, _ = some.indices(self.shape[0])
+        return np.ascontiguousarray(convert(self.source(slice(first, end)), self.encoding.dtype, dtype))
+
+    def rearranged(self, function: Callable[[Array], Array], shape: tuple[int, ...] | None = None) -> Weight:
+        """For a `function` that only moves or picks values, so that they keep their encoding."""
+        return Weight(shape or self.shape, self.encoding, lambda some: function(self.read(self.encoding.dtype))[some])
+
+    def rearranged_within(self, function: Callable[[Array], Array], shape: tuple[int, ...] | None = None) -> Weight:
+        """The same for a `function` that leaves the first axis alone. It is given only a range of that."""
+        return Weight(shape or self.shape, self.encoding, lambda some: function(self.source(some)))
 
     def transposed(self) -> Weight:
-        return Weight(self.shape[::-1], self.encoding, lambda: self.source().T)
+        return self.rearranged(np.transpose, self.shape[::-1])
 
     def map(self, function: Callable[[Array], Array], shape: tuple[int, ...] | None = None) -> Weight:
         """The result of `function` on the values in fp32."""
-        return Weight(shape or self.shape, FLOAT32, lambda: function(self.read("float32")))
+        return Weight(shape or self.shape, FLOAT32, lambda some: function(self.read("float32"))[some])

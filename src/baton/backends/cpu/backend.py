@@ -34,9 +34,9 @@ class NativeBackend(Backend, frozen=True):
 
 def _matrix(spec: WeightSpec, memory: Array) -> SimpleNamespace:
     """The fields of `Matrix` in native/ops.h."""
-    gated, (rows, inputs) = spec.use == "gated", spec.shape
-    outputs = rows // 2 if gated else rows
-    return SimpleNamespace(data=memory, type=spec.encoding.name, outputs=outputs, inputs=inputs, gated=gated)
+    gated, (count, rows, inputs) = spec.use == "gated", (1, *spec.shape)[-3:]
+    sizes = {"count": count, "outputs": rows // 2 if gated else rows, "inputs": inputs}
+    return SimpleNamespace(data=memory, type=spec.encoding.name, gated=gated, **sizes)
 
 
 class _PackedLayout(WeightLayout):
@@ -47,5 +47,5 @@ class _PackedLayout(WeightLayout):
     def _matrix_bytes(self, spec: WeightSpec) -> int:
         return self._machine.packed_bytes(_matrix(spec, np.empty(0, np.uint8)))
 
-    def _write_matrix(self, spec: WeightSpec, values: Array, memory: Array) -> None:
-        self._machine.pack(_matrix(spec, memory), values)
+    def _write_matrix(self, spec: WeightSpec, first_row: int, rows: Array, memory: Array) -> None:
+        self._machine.pack(_matrix(spec, memory), first_row, rows)

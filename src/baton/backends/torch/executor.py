@@ -157,7 +157,7 @@ class TorchExecutor:
         probe = Batch(
             tokens=np.zeros(1, np.int32),
             positions=np.array([position], np.int32),
-            spans=np.array([(0, position, 1, 0, 0, -1, 0)], np.int32),
+            spans=np.array([(0, position, 1, 0, 0, -1, 0, 0)], np.int32),
             pages=np.zeros(position // self.tensors.page_tokens + 1, np.int32),
         )
         results = []

@@ -97,9 +97,9 @@ class TritonOps:
             op: first.angles
             for first, second, op in zip(some_ops, some_ops[1:], some_ops[2:], strict=False)
             if isinstance(op, ops.Attention) and isinstance(first, ops.Rope) and first.angles.width == op.head_dim
-            if (first, second) == (ops.Rope(op.q, first.angles), ops.Rope(op.k, first.angles))
+            if (first, second) == (ops.Rope(op.q, first.angles, op.head_dim), ops.Rope(op.k, first.angles, op.head_dim))
         }
-        taken_over = {ops.Rope(heads, turn) for op, turn in angles.items() for heads in (op.q, op.k)}
+        taken_over = {ops.Rope(heads, turn, op.head_dim) for op, turn in angles.items() for heads in (op.q, op.k)}
         return [call for op in some_ops if op not in taken_over for call in self._calls(op, step, angles)]
 
     def compile(self, programs: Sequence[Program], threads: int) -> None:

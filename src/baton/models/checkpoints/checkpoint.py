@@ -34,7 +34,7 @@ class Outline(Checkpoint):
         return False
 
     def weight(self, name: str, *shape: int) -> Weight:
-        def read() -> Array:
+        def read(_: slice) -> Array:
             raise StartupError(f"{name} was not loaded")
 
         stated = self.config.fields.get("dtype") or self.config.fields.get("torch_dtype")

@@ -52,7 +52,7 @@ class Safetensors(Checkpoint):
             raise StartupError(f"{path}: {name} is {stored.dtype}; Baton loads BF16, F16 and F32 weights")
         if tuple(stored.shape) != shape:
             raise StartupError(f"{path}: {name} has shape {stored.shape}, but config.json implies {list(shape)}")
-        return Weight(shape, _ENCODINGS[stored.dtype], lambda: _read(path, stored))
+        return Weight(shape, _ENCODINGS[stored.dtype], lambda some: _read(path, stored, some))
 
     def _open(self, shard: str) -> dict[str, _Stored]:
         path = self._folder / shard
@@ -73,9 +73,10 @@ class Safetensors(Checkpoint):
         }
 
 
-def _read(path: Path, stored: _Stored) -> Array:
-    dtype = NUMPY_TYPES[_ENCODINGS[stored.dtype].dtype]
+def _read(path: Path, stored: _Stored, some: slice) -> Array:
+    dtype, inner = np.dtype(NUMPY_TYPES[_ENCODINGS[stored.dtype].dtype]), stored.shape[1:]
+    count, offset_bytes = some.stop - some.start, stored.offset_bytes + some.start * math.prod(inner) * dtype.itemsize
     try:
-        return np.fromfile(path, dtype, math.prod(stored.shape), offset=stored.offset_bytes).reshape(stored.shape)
+        return np.fromfile(path, dtype, count * math.prod(inner), offset=offset_bytes).reshape(count, *inner)
     except (OSError, ValueError) as error:
         raise StartupError(f"{path} changed or became unreadable while it was loading: {error}") from error

@@ -1,5 +1,7 @@
 // Built once per instruction set, with BATON_ISA naming the namespace.
 #include "kernels/attention.h"
+#include "kernels/delta.h"
+#include "kernels/experts.h"
 #include "kernels/linear.h"
 #include "kernels/mamba.h"
 #include "kernels/rowwise.h"

@@ -97,8 +97,14 @@ const std::map<std::string, WeightType> kEncodings = {{"float32", WeightType::fl
                                                       {"float16", WeightType::float16},
                                                       {"bfloat16", WeightType::bfloat16},
                                                       {"int8", WeightType::int8}};
-const std::map<std::string, Activation> kActivations = {
-    {"none", Activation::none}, {"silu", Activation::silu}, {"gelu_tanh", Activation::gelu_tanh}};
+const std::map<std::string, Activation> kActivations = {{"none", Activation::none},
+                                                        {"silu", Activation::silu},
+                                                        {"gelu_tanh", Activation::gelu_tanh},
+                                                        {"relu2", Activation::relu2},
+                                                        {"sigmoid", Activation::sigmoid},
+                                                        {"soft_cap", Activation::soft_cap},
+                                                        {"clamped_swiglu", Activation::clamped_swiglu}};
+const std::map<std::string, Scoring> kScorings = {{"softmax", Scoring::softmax}, {"sigmoid", Scoring::sigmoid}};
 
 // Initialises a member from the attribute of `from` that has its name.
 #define FIELD(name) .name = Field(from.attr(#name))
@@ -115,11 +121,12 @@ class Field {
   }
   operator Matrix() const {
     const nb::handle from = value_;
-    return {FIELD(data), FIELD(type), FIELD(outputs), FIELD(inputs), FIELD(gated)};
+    return {FIELD(data), FIELD(type), FIELD(outputs), FIELD(inputs), FIELD(gated), FIELD(count)};
   }
   operator std::byte*() const { return reinterpret_cast<std::byte*>(const_cast<uint8_t*>(array<Bytes>().data())); }
   operator WeightType() const { return kEncodings.at(nb::cast<std::string>(value_)); }
   operator Activation() const { return kActivations.at(nb::cast<std::string>(value_)); }
+  operator Scoring() const { return kScorings.at(nb::cast<std::string>(value_)); }
   operator const float*() const { return value_.is_none() ? nullptr : array<Floats>().data(); }
   operator Ids() const {
     const auto ids = array<Ints>();
@@ -150,24 +157,39 @@ const std::map<std::string, Op (*)(nb::handle)> kOps = {
     OP(Embed, FIELD(out), FIELD(table), FIELD(by_position), FIELD(accumulate), FIELD(scale)),
     OP(Norm, FIELD(x), FIELD(out), FIELD(gate), FIELD(weight), FIELD(bias), FIELD(group_width), FIELD(epsilon),
        FIELD(centered), FIELD(accumulate)),
-    OP(Linear, FIELD(x), FIELD(out), FIELD(matrix), FIELD(bias), FIELD(activation), FIELD(accumulate), FIELD(scale)),
+    OP(Linear, FIELD(x), FIELD(out), FIELD(matrix), FIELD(bias), FIELD(activation), FIELD(limit), FIELD(accumulate),
+       FIELD(scale)),
+    OP(BundledLinear, FIELD(x), FIELD(choices), FIELD(out), FIELD(matrices), FIELD(biases), FIELD(activation),
+       FIELD(limit)),
+    OP(Route, FIELD(logits), FIELD(out), FIELD(bias), FIELD(expert_scales), FIELD(scoring), FIELD(groups),
+       FIELD(kept_groups), FIELD(normalized), FIELD(epsilon)),
+    OP(WeightedSum, FIELD(x), FIELD(weights), FIELD(out), FIELD(accumulate), FIELD(scale)),
+    OP(Elementwise, FIELD(x), FIELD(factor), FIELD(out), FIELD(weight), FIELD(activation), FIELD(accumulate),
+       FIELD(scale)),
     OP(RopeAngles, FIELD(out), FIELD(frequencies), FIELD(scale)),
-    OP(Rope, FIELD(out), FIELD(angles)),
-    OP(Attention, FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(state), FIELD(head_dim), FIELD(page_tokens),
-       FIELD(window_tokens), FIELD(scale)),
-    OP(Convolution, FIELD(x), FIELD(out), FIELD(state), FIELD(weight), FIELD(bias), FIELD(taps)),
+    OP(Rope, FIELD(out), FIELD(angles), FIELD(head_dim)),
+    OP(Attention, FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(state), FIELD(sinks), FIELD(head_dim),
+       FIELD(kv_heads), FIELD(page_tokens), FIELD(window_tokens), FIELD(scale), FIELD(scale_growth),
+       FIELD(growth_tokens)),
+    OP(LatentAttention, FIELD(q), FIELD(q_rope), FIELD(latent), FIELD(k_rope), FIELD(out), FIELD(state),
+       FIELD(page_tokens), FIELD(scale), FIELD(scale_growth), FIELD(growth_tokens)),
+    OP(Convolution, FIELD(x), FIELD(out), FIELD(state), FIELD(weight), FIELD(bias), FIELD(taps), FIELD(activation)),
     OP(Scan, FIELD(x), FIELD(b), FIELD(c), FIELD(dt), FIELD(out), FIELD(state), FIELD(a), FIELD(d), FIELD(dt_bias),
        FIELD(state_size), FIELD(dt_min), FIELD(dt_max)),
+    OP(DeltaRule, FIELD(q), FIELD(k), FIELD(v), FIELD(dt), FIELD(beta), FIELD(out), FIELD(state), FIELD(a),
+       FIELD(dt_bias), FIELD(key_dim)),
 };
 
 void add(Program& program, const std::string& op, nb::handle fields) { program.ops.push_back(kOps.at(op)(fields)); }
 
-void pack(Machine& machine, nb::object from, Bytes source) {
+void pack(Machine& machine, nb::object from, int first_row, Bytes source) {
   const Matrix target = Field(from);
   const auto memory = nb::cast<nb::ndarray<uint8_t>>(from.attr("data"), false);
   require(memory.size() >= machine.kernels.packed_bytes(target), "the packed matrix does not fit");
+  const int rows = source.shape(0), all_rows = target.count * target.outputs * (target.gated ? 2 : 1);
+  require(first_row >= 0 && first_row + rows <= all_rows, "the rows are outside the matrix");
   nb::gil_scoped_release released;
-  machine.kernels.pack(target, reinterpret_cast<const std::byte*>(source.data()), machine.pool);
+  machine.kernels.pack(target, first_row, rows, reinterpret_cast<const std::byte*>(source.data()), machine.pool);
 }
 
 void run(Machine& machine, const Program& program, nb::handle batch) {

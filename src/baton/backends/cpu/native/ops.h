@@ -12,7 +12,8 @@
 namespace baton {
 
 enum class WeightType { float32, float16, bfloat16, int8 };
-enum class Activation { none, silu, gelu_tanh };
+enum class Activation { none, silu, gelu_tanh, relu2, sigmoid, soft_cap, clamped_swiglu };
+enum class Scoring { softmax, sigmoid };
 
 // One fp32 row per token.
 struct Rows {
@@ -29,6 +30,8 @@ struct Matrix {
   int outputs, inputs;
   // Gate and up rows alternate by vector, and `outputs` counts each pair once.
   bool gated;
+  // The matrices of a bundle lie end to end.
+  int count;
 };
 
 // One layer's share of every page or slot of a pool.
@@ -48,6 +51,8 @@ struct Span {
   int32_t page_table[2];
   // A source of -1 is the zero state.
   int32_t source_slot, target_slot;
+  // The last so many rows leave no trace in the target slot.
+  int32_t drafts;
 };
 
 struct Batch {
@@ -79,6 +84,38 @@ struct Linear {
   Matrix matrix;
   const float* bias;
   Activation activation;
+  float limit;
+  bool accumulate;
+  float scale;
+};
+
+struct BundledLinear {
+  Rows x, choices, out;
+  Matrix matrices;
+  const float* biases;
+  Activation activation;
+  float limit;
+};
+
+struct Route {
+  Rows logits, out;
+  const float *bias, *expert_scales;
+  Scoring scoring;
+  int groups, kept_groups;
+  bool normalized;
+  float epsilon;
+};
+
+struct WeightedSum {
+  Rows x, weights, out;
+  bool accumulate;
+  float scale;
+};
+
+struct Elementwise {
+  Rows x, factor, out;
+  const float* weight;
+  Activation activation;
   bool accumulate;
   float scale;
 };
@@ -91,15 +128,26 @@ struct RopeAngles {
 
 struct Rope {
   Rows out, angles;
+  int head_dim;
 };
 
 struct Attention {
   Rows q, k, v, out;
   LayerState state;
-  int head_dim, page_tokens;
+  const float* sinks;
+  int head_dim, kv_heads, page_tokens;
   // 0 is full attention.
   int window_tokens;
-  float scale;
+  float scale, scale_growth;
+  int growth_tokens;
+};
+
+struct LatentAttention {
+  Rows q, q_rope, latent, k_rope, out;
+  LayerState state;
+  int page_tokens;
+  float scale, scale_growth;
+  int growth_tokens;
 };
 
 struct Convolution {
@@ -107,6 +155,7 @@ struct Convolution {
   LayerState state;
   const float *weight, *bias;
   int taps;
+  Activation activation;
 };
 
 struct Scan {
@@ -117,8 +166,16 @@ struct Scan {
   float dt_min, dt_max;
 };
 
+struct DeltaRule {
+  Rows q, k, v, dt, beta, out;
+  LayerState state;
+  const float *a, *dt_bias;
+  int key_dim;
+};
+
 // Each has an overload of `compute` in kernels/.
-using Op = std::variant<Embed, Norm, Linear, RopeAngles, Rope, Attention, Convolution, Scan>;
+using Op = std::variant<Embed, Norm, Linear, BundledLinear, Route, WeightedSum, Elementwise, RopeAngles, Rope,
+                        Attention, LatentAttention, Convolution, Scan, DeltaRule>;
 
 // The fields match `Adjustment` in backends/executor.py.
 struct Adjustment {
@@ -154,7 +211,7 @@ struct Picked {
 // The entry points of one instruction set.
 struct Kernels {
   size_t (*packed_bytes)(const Matrix&);
-  void (*pack)(const Matrix&, const std::byte* rows, ThreadPool&);
+  void (*pack)(const Matrix&, int first_row, int rows, const std::byte* source, ThreadPool&);
   void (*run)(const Op&, const Batch&, ThreadPool&);
   void (*pick)(Rows logits, int vocab_size, int rows, const Pick*, Picked*, ThreadPool&);
 };

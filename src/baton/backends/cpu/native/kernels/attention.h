@@ -5,16 +5,17 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <vector>
 
 #include "softmax.h"
 
 namespace baton::BATON_ISA {
 
-constexpr int kTaskTokens = 16;
+constexpr int kTaskTokens = 16, kTaskHeads = 32;
 
 // What any of these positions attends to.
-inline Range visible(const Attention& op, Range positions) {
+inline Range visible(const Attending& op, Range positions) {
   return {op.window_tokens ? std::max(0, positions.begin + 1 - op.window_tokens) : 0, positions.end};
 }
 
@@ -22,20 +23,20 @@ inline Range splits_of(Range positions) {
   return {positions.begin / kSplitTokens, ceil_div(positions.end, kSplitTokens)};
 }
 
-// Some tokens of one span, with all the query heads of one KV head.
+// Some tokens of one span, with query heads that share a KV head.
 struct AttentionTask {
   const Span* span;
   int kv_head;
-  Range positions;
+  Range heads, positions;
   // A lone token has too few rows to occupy the threads, so each of its splits is a task. Otherwise these are all.
   Range splits;
   int first_part;
 
-  HeadPages pages(const Attention& op, const Batch& batch) const { return {op, batch, *span, kv_head}; }
-  Range read(const Attention& op, int split) const {
+  HeadPages pages(const Attending& op, const Batch& batch) const { return {op, batch, *span, kv_head}; }
+  Range read(const Attending& op, int split) const {
     return visible(op, positions) & Range{split * kSplitTokens, (split + 1) * kSplitTokens};
   }
-  PagePrefetcher prefetcher(const Attention& op, const Batch& batch, int split) const {
+  PagePrefetcher prefetcher(const Attending& op, const Batch& batch, int split) const {
     return {op, pages(op, batch), read(op, split)};
   }
 };
@@ -43,20 +44,22 @@ struct AttentionTask {
 // The rows of a task: one per token and head.
 class QueryBlock {
  public:
-  QueryBlock(const Attention& op, const Batch& batch, const AttentionTask& task)
+  QueryBlock(const Attending& op, const Batch& batch, const AttentionTask& task)
       : op_(op),
         task_(task),
         pages_(task.pages(op, batch)),
-        group_(op.q.width / op.k.width),
-        rows_((task.positions.end - task.positions.begin) * group_) {
+        heads_(task.heads.end - task.heads.begin),
+        rows_((task.positions.end - task.positions.begin) * heads_) {
     thread_local std::vector<float> scratch;
-    const int stride = Partials::row_floats(op.head_dim), head_dim = op.head_dim;
-    scratch.resize(std::max<size_t>(scratch.size(), rows_ * (2 * stride + head_dim)));
+    const int stride = Partials::row_floats(op.value_dim), rope_dim = op.key_dim - op.value_dim;
+    scratch.resize(std::max<size_t>(scratch.size(), rows_ * (2 * stride + op.key_dim)));
     total_ = {scratch.data(), stride};
     part_ = total_.from(rows_);
     queries_ = part_.from(rows_).data;
-    for (int row = 0; row < rows_; row += group_)
-      std::copy_n(head(op.q, row), group_ * head_dim, queries_ + row * head_dim);
+    for (int row = 0; row < rows_; ++row) {
+      float* rope = std::copy_n(head(op.q, op.value_dim, row), op.value_dim, queries_ + row * op.key_dim);
+      if (rope_dim) std::copy_n(head(op.q_rope, rope_dim, row), rope_dim, rope);
+    }
   }
 
   void attend(int split, Partials out, PagePrefetcher ahead) const {
@@ -68,10 +71,10 @@ class QueryBlock {
       const Range all = Range{read.begin, std::clamp(seen_by(first + count - 1).end, read.begin, read.end)} - origin;
       with_row_count(count, [&](auto tile_rows) {
         constexpr int kRows = decltype(tile_rows)::value;
-        (first == 0 ? score<kRows, true> : score<kRows, false>)(op_, queries_ + first * op_.head_dim,
+        (first == 0 ? score<kRows, true> : score<kRows, false>)(op_, queries_ + first * op_.key_dim,
                                                                 runs.keys_before(all.end), scores, ahead);
         for (int r = 0; r < kRows; ++r)
-          weigh(scores + r * kScoreStride, (read & seen_by(first + r)) - origin, all, op_.scale * kLog2E,
+          weigh(scores + r * kScoreStride, (read & seen_by(first + r)) - origin, all, scale(first + r) * kLog2E,
                 out.top(first + r), out.weight(first + r));
         (first == 0 ? mix_values<kRows, true> : mix_values<kRows, false>)(op_, scores, runs.values_before(all.end),
                                                                           all.end, out.from(first), ahead);
@@ -79,8 +82,13 @@ class QueryBlock {
     });
   }
 
-  void begin_total() const { clear(total_, rows_); }
-  void add(Partials part) const { merge(total_, part, rows_, op_.head_dim); }
+  void begin_total() const {
+    clear(total_, rows_);
+    for (int row = 0; op_.sinks && row < rows_; ++row)
+      total_.top(row) = op_.sinks[task_.heads.begin + row % heads_] * kLog2E, total_.weight(row) = 1;
+  }
+
+  void add(Partials part) const { merge(total_, part, rows_, op_.value_dim); }
 
   void attend_and_add(int split, PagePrefetcher ahead) const {
     attend(split, part_, ahead);
@@ -89,38 +97,43 @@ class QueryBlock {
 
   void write_output() const {
     for (int row = 0; row < rows_; ++row) {
-      float* out = head(op_.out, row);
+      float* out = head(op_.out, op_.value_dim, row);
       const float inverse = 1 / total_.weight(row);
-      for (int d = 0; d < op_.head_dim; d += kLanes)
-        store_some(out + d, op_.head_dim - d, load(total_.values(row) + d) * inverse);
+      for (int d = 0; d < op_.value_dim; d += kLanes)
+        store_some(out + d, op_.value_dim - d, load(total_.values(row) + d) * inverse);
     }
   }
 
  private:
-  int position(int row) const { return task_.positions.begin + row / group_; }
+  int position(int row) const { return task_.positions.begin + row / heads_; }
   Range seen_by(int row) const { return visible(op_, {position(row), position(row) + 1}); }
 
-  float* head(const Rows& rows, int row) const {
-    const Span& span = *task_.span;
-    return rows[span.first_row + position(row) - span.start] + (task_.kv_head * group_ + row % group_) * op_.head_dim;
+  float scale(int row) const {
+    if (op_.scale_growth == 0) return op_.scale;
+    return op_.scale * (1 + op_.scale_growth * log1pf(static_cast<float>(position(row) / op_.growth_tokens)));
   }
 
-  const Attention& op_;
+  float* head(const Rows& rows, int dim, int row) const {
+    const Span& span = *task_.span;
+    return rows[span.first_row + position(row) - span.start] + (task_.heads.begin + row % heads_) * dim;
+  }
+
+  const Attending& op_;
   const AttentionTask& task_;
   HeadPages pages_;
-  int group_, rows_;
+  int heads_, rows_;
   Partials total_, part_;
   float* queries_;
 };
 
-inline void write_keys_and_values(const Attention& op, const Batch& batch, const std::vector<AttentionTask>& tasks,
+inline void write_keys_and_values(const Attending& op, const Batch& batch, const std::vector<AttentionTask>& tasks,
                                   ThreadPool& pool) {
   const auto write = [&](int index) {
     const AttentionTask& task = tasks[index];
-    if (task.splits.end != splits_of(task.positions).end) return;
+    if (task.splits.end != splits_of(task.positions).end || task.heads.begin % op.group()) return;
     const HeadPages pages = task.pages(op, batch);
     for (int position = task.positions.begin; position < task.positions.end; ++position) {
-      const int row = task.span->first_row + position - task.span->start, column = task.kv_head * op.head_dim;
+      const int row = task.span->first_row + position - task.span->start, column = task.kv_head * op.value_dim;
       write_token(op, pages, position, op.k[row] + column, op.v[row] + column);
     }
   };
@@ -129,29 +142,40 @@ inline void write_keys_and_values(const Attention& op, const Batch& batch, const
   for (int index = 0; index < std::ssize(tasks); ++index) write(index);
 }
 
-inline void compute(const Attention& op, const Batch& batch, ThreadPool& pool) {
+// Counts in `parts` the splits that are tasks by themselves.
+inline std::vector<AttentionTask> attention_tasks(const Attending& op, const Batch& batch, int heads_at_once,
+                                                  int& parts) {
   std::vector<AttentionTask> tasks;
-  int parts = 0;
-  for (int head = 0; head < op.k.width / op.head_dim; ++head) {
+  const int group = op.group();
+  for (int first_head = 0; first_head < op.kv_heads * group; first_head = tasks.back().heads.end) {
+    const int kv_head = first_head / group;
+    const Range heads{first_head, std::min(first_head + heads_at_once, (kv_head + 1) * group)};
     for (const Span* span = batch.spans; span < batch.spans + batch.span_count; ++span) {
       const Range all{span->start, span->start + span->length}, splits = splits_of(visible(op, all));
       if (span->length == 1 && splits.end - splits.begin > 1) {
         for (int split = splits.begin; split < splits.end; ++split)
-          tasks.push_back({span, head, all, {split, split + 1}, parts});
+          tasks.push_back({span, kv_head, heads, all, {split, split + 1}, parts});
         parts += splits.end - splits.begin;
         continue;
       }
       for (int begin = all.begin / kTaskTokens * kTaskTokens; begin < all.end; begin += kTaskTokens) {
         const Range positions = all & Range{begin, begin + kTaskTokens};
-        tasks.push_back({span, head, positions, splits_of(visible(op, positions)), -1});
+        tasks.push_back({span, kv_head, heads, positions, splits_of(visible(op, positions)), -1});
       }
     }
   }
-  write_keys_and_values(op, batch, tasks, pool);
+  return tasks;
+}
 
-  const int group = op.q.width / op.k.width, stride = Partials::row_floats(op.head_dim);
+inline void attend(const Attending& op, const Batch& batch, ThreadPool& pool) {
+  const int heads_at_once = ceil_div(op.group(), ceil_div(op.group(), kTaskHeads));
+  const int stride = Partials::row_floats(op.value_dim);
+  int parts = 0;
+  const std::vector<AttentionTask> tasks = attention_tasks(op, batch, heads_at_once, parts);
+  if (op.k.data) write_keys_and_values(op, batch, tasks, pool);
+
   thread_local std::vector<float> part_floats;
-  part_floats.resize(std::max(part_floats.size(), static_cast<size_t>(parts) * group * stride));
+  part_floats.resize(std::max(part_floats.size(), static_cast<size_t>(parts) * heads_at_once * stride));
   const Partials shared{part_floats.data(), stride};
   std::vector<std::atomic<int>> finished_splits(parts);
   pool.for_each(static_cast<int>(tasks.size()), [&](int index) {
@@ -167,7 +191,9 @@ inline void compute(const Attention& op, const Batch& batch, ThreadPool& pool) {
       for (int split = task.splits.begin; split < task.splits.end; ++split) block.attend_and_add(split, after(split));
     } else {
       const Range splits = splits_of(visible(op, task.positions));
-      const auto part = [&](int split) { return shared.from((task.first_part + split - splits.begin) * group); };
+      const auto part = [&](int split) {
+        return shared.from((task.first_part + split - splits.begin) * heads_at_once);
+      };
       block.attend(task.splits.begin, part(task.splits.begin), after(task.splits.begin));
       if (++finished_splits[task.first_part] < splits.end - splits.begin) return;
       block.begin_total();
@@ -175,6 +201,31 @@ inline void compute(const Attention& op, const Batch& batch, ThreadPool& pool) {
     }
     block.write_output();
   });
+}
+
+inline void compute(const Attention& op, const Batch& batch, ThreadPool& pool) {
+  attend({op.q,
+          {},
+          op.k,
+          op.v,
+          op.out,
+          op.state,
+          op.sinks,
+          op.head_dim,
+          op.head_dim,
+          op.kv_heads,
+          op.page_tokens,
+          op.window_tokens,
+          op.scale,
+          op.scale_growth,
+          op.growth_tokens},
+         batch, pool);
+}
+
+inline void compute(const LatentAttention& op, const Batch& batch, ThreadPool& pool) {
+  attend({op.q, op.q_rope, op.k_rope, op.latent, op.out, op.state, nullptr, op.latent.width,
+          op.latent.width + op.k_rope.width, 1, op.page_tokens, 0, op.scale, op.scale_growth, op.growth_tokens},
+         batch, pool);
 }
 
 }  // namespace baton::BATON_ISA

@@ -9,7 +9,7 @@
 #include <cmath>
 #include <vector>
 
-#include "packing.h"
+#include "product.h"
 #include "tile.h"
 
 namespace baton::BATON_ISA {
@@ -148,42 +148,47 @@ struct RoundedBlock {
   float scale;
 };
 
-// The input of one product, as [block][row], so that a tile's rows lie at fixed distances.
+// The inputs of one product.
 class RoundedRows {
  public:
-  RoundedRows(const Rows& x, int rows, ThreadPool& pool) : rows_(rows) {
+  RoundedRows(const Product& op, int rows, ThreadPool& pool)
+      : parts_(op.input_parts()), part_blocks_(Int8::blocks(op.matrix)) {
     thread_local std::vector<RoundedBlock> blocks;
-    blocks.resize(std::max(blocks.size(), static_cast<size_t>(rows) * ceil_div(x.width, kBlockInputs)));
+    blocks.resize(std::max(blocks.size(), static_cast<size_t>(rows) * parts_ * part_blocks_));
     blocks_ = blocks.data();
+    const int inputs = op.matrix.inputs;
     for_rows(rows, pool, [&](int row) {
-      for (int first = 0; first < x.width; first += kBlockInputs) {
-        const Rotated block(x[row] + first, x.width - first);
-        RoundedBlock& rounded = *at(row, first / kBlockInputs);
-        // Two neighbours then add up to 128 at most, once rounded.
-        rounded.scale = block.largest_magnitude<true>() / kLargestByte;
-        rounded.correction = -kWeightBias * block.round(rounded.scale, 0, rounded.quads);
+      for (int part = 0; part < parts_; ++part) {
+        RoundedBlock* rounded = at(row, part);
+        for (int first = 0; first < inputs; first += kBlockInputs, ++rounded) {
+          const Rotated block(op.x[row] + part * inputs + first, inputs - first);
+          // Two neighbours then add up to 128 at most, once rounded.
+          rounded->scale = block.largest_magnitude<true>() / kLargestByte;
+          rounded->correction = -kWeightBias * block.round(rounded->scale, 0, rounded->quads);
+        }
       }
     });
   }
 
-  RoundedBlock* at(int row, ptrdiff_t block) const { return blocks_ + block * rows_ + row; }
+  RoundedBlock* at(ptrdiff_t row, int part) const { return blocks_ + (row * parts_ + part) * part_blocks_; }
 
  private:
-  int rows_;
+  int parts_, part_blocks_;
   RoundedBlock* blocks_;
 };
 
 template <int kRows, int kVectors>
-[[gnu::noinline]] void int8_tile(const Matrix& matrix, const RoundedRows& x, int first_row, const std::byte* weights,
+[[gnu::noinline]] void int8_tile(const Matrix& matrix, const Use<RoundedBlock>* uses, const std::byte* weights,
                                  Prefetcher& prefetcher, Vec* __restrict totals) {
   const ptrdiff_t panel_bytes = Int8::panel_bytes(matrix);
   const int blocks = Int8::blocks(matrix);
   Prefetcher ahead = prefetcher;
   for_tile<kRows, kVectors>([&](int r, int v) { totals[r * kVectors + v] = Vec{}; });
   for (int block = 0; block < blocks; ++block, weights += Int8::kBlockBytes) {
-    const RoundedBlock* inputs = x.at(first_row, block);
+    const RoundedBlock* inputs[kRows];
+    for (int r = 0; r < kRows; ++r) inputs[r] = uses[r].x + block;
     Ints sums[kRows][kVectors];
-    for_tile<kRows, kVectors>([&](int r, int v) { sums[r][v] = Ints{} + inputs[r].correction; });
+    for_tile<kRows, kVectors>([&](int r, int v) { sums[r][v] = Ints{} + inputs[r]->correction; });
 #pragma GCC unroll 1
     for (ptrdiff_t first = 0; first < kBlockQuads; first += kRoundSteps) {
 #pragma GCC unroll 8
@@ -194,7 +199,7 @@ template <int kRows, int kVectors>
         for (int v = 0; v < kVectors; ++v)
           pin(loaded[v] = load<Ints>(quads + v / 2 * panel_bytes + v % 2 * sizeof(Ints)));
         for_tile<kRows, kVectors>([&](int r, int v) {
-          sums[r][v] = add_quad_products(sums[r][v], loaded[v], Ints{} + inputs[r].quads[first + step]);
+          sums[r][v] = add_quad_products(sums[r][v], loaded[v], Ints{} + inputs[r]->quads[first + step]);
         });
       }
     }
@@ -202,7 +207,7 @@ template <int kRows, int kVectors>
     for (int v = 0; v < kVectors; v += 2)
       BFloat16::load_pair(reinterpret_cast<const uint16_t*>(weights + v / 2 * panel_bytes), scales + v);
     for_tile<kRows, kVectors>([&](int r, int v) {
-      if (v == 0) input_scale = splat(inputs[r].scale);
+      if (v == 0) input_scale = splat(inputs[r]->scale);
       Vec& total = totals[r * kVectors + v];
       total = fma(__builtin_convertvector(sums[r][v], Vec) * input_scale, scales[v], total);
     });

@@ -16,23 +16,23 @@ inline auto with_format(WeightType type, Work work) {
 
 inline size_t packed_bytes(const Matrix& matrix) {
   return with_format(matrix.type, [&](auto format) { return format.panel_bytes(matrix); }) * kGroupPanels *
-         group_count(matrix);
+         group_count(matrix) * matrix.count;
 }
 
-// `rows` is [outputs][inputs], and for a gated matrix the gate's rows and then the up rows. int8 is made from fp32.
-// Padding is left as it is, which in fresh memory is zero.
-inline void pack(const Matrix& matrix, const std::byte* rows, ThreadPool& pool) {
+// Packs some rows of [count][outputs][inputs], in which a gated matrix has its gate's rows and then its up rows. int8
+// is made from fp32. Padding is left as it is, which in fresh memory is zero.
+inline void pack(const Matrix& matrix, int first_row, int rows, const std::byte* source, ThreadPool& pool) {
   const bool from_halves = matrix.type == WeightType::float16 || matrix.type == WeightType::bfloat16;
   const ptrdiff_t row_bytes = ptrdiff_t{matrix.inputs} * (from_halves ? 2 : 4);
+  const int matrix_rows = matrix.outputs * (matrix.gated ? 2 : 1), panels = group_count(matrix) * kGroupPanels;
   with_format(matrix.type, [&](auto format) {
-    pool.for_each(group_count(matrix) * kGroupPanels, [&](int panel) {
-      for (int vector = 0; vector < 2; ++vector) {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const int output = panel * panel_outputs(matrix) + lane + (matrix.gated ? 0 : vector * kLanes);
-          if (output >= matrix.outputs) break;
-          const std::byte* source = rows + (output + (matrix.gated ? vector * matrix.outputs : 0)) * row_bytes;
-          format.write_output(matrix, matrix.data + panel * format.panel_bytes(matrix), vector, lane, source);
-        }
+    pool.for_each(ceil_div(rows, kPanelWidth), [&](int task) {
+      for (int index = task * kPanelWidth; index < std::min(rows, (task + 1) * kPanelWidth); ++index) {
+        const int row = (first_row + index) % matrix_rows, output = row % matrix.outputs;
+        const int panel = (first_row + index) / matrix_rows * panels + output / panel_outputs(matrix);
+        const int vector = matrix.gated ? row / matrix.outputs : output % kPanelWidth / kLanes;
+        format.write_output(matrix, matrix.data + panel * format.panel_bytes(matrix), vector, output % kLanes,
+                            source + index * row_bytes);
       }
     });
   });

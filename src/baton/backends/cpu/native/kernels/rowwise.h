@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "../ops.h"
+#include "activation.h"
 #include "tile.h"
 
 namespace baton::BATON_ISA {
@@ -42,6 +42,21 @@ inline void compute(const Norm& op, const Batch& batch, ThreadPool& pool) {
   });
 }
 
+inline void compute(const Elementwise& op, const Batch& batch, ThreadPool& pool) {
+  for_rows(batch.rows, pool, [&](int row) {
+    float* out = op.out[row];
+    for (int i = 0; i < op.x.width; i += kLanes) {
+      const int count = op.x.width - i;
+      Vec value[] = {load_some(op.x[row] + i, count)};
+      activate(op.activation, 0, value);
+      if (op.factor.data) value[0] *= load_some(op.factor[row] + i, count);
+      if (op.weight) value[0] *= load_some(op.weight + i, count);
+      value[0] *= op.scale;
+      store_some(out + i, count, op.accumulate ? value[0] + load_some(out + i, count) : value[0]);
+    }
+  });
+}
+
 inline void compute(const RopeAngles& op, const Batch& batch, ThreadPool& pool) {
   const int half = op.out.width / 2;
   for_rows(batch.rows, pool, [&](int row) {
@@ -60,7 +75,7 @@ inline void compute(const Rope& op, const Batch& batch, ThreadPool& pool) {
     for (int i = 0; i < half; i += kLanes) {
       const int count = half - i;
       const Vec cosine = load_some(op.angles[row] + i, count), sine = load_some(op.angles[row] + half + i, count);
-      for (float* head = op.out[row]; head < op.out[row] + op.out.width; head += 2 * half) {
+      for (float* head = op.out[row]; head < op.out[row] + op.out.width; head += op.head_dim) {
         const Vec first = load_some(head + i, count), second = load_some(head + half + i, count);
         store_some(head + i, count, first * cosine - second * sine);
         store_some(head + half + i, count, second * cosine + first * sine);

@@ -12,7 +12,7 @@ constexpr int kScoreStride = kSplitTokens + kLanes;
 struct Partials {
   float* data;
   int stride;
-  static int row_floats(int head_dim) { return kLanes + round_up(head_dim, 4 * kLanes); }
+  static int row_floats(int value_dim) { return kLanes + round_up(value_dim, 4 * kLanes); }
   float& top(int row) const { return data[row * stride]; }
   float& weight(int row) const { return data[row * stride + 1]; }
   float* values(int row) const { return data + row * stride + kLanes; }
@@ -21,17 +21,17 @@ struct Partials {
 
 // Writes scores[row][column] for the columns of `runs`, and rubbish up to a vector past them.
 template <int kRows, bool kPrefetch>
-[[gnu::noinline]] void score(const Attention& op, const float* queries, std::span<const Run> runs, float* scores,
+[[gnu::noinline]] void score(const Attending& op, const float* queries, std::span<const Run> runs, float* scores,
                              PagePrefetcher& __restrict ahead) {
   constexpr int kVectors = tile_vectors(kRows);
-  const ptrdiff_t key_stride = op.page_tokens, head_dim = op.head_dim;
+  const ptrdiff_t key_stride = op.latent() ? kTurnedTokens : op.page_tokens, key_dim = op.key_dim;
   for (size_t first = 0; first < runs.size(); first += kVectors) {
     Run run[kVectors];
     for (int v = 0; v < kVectors; ++v) run[v] = runs[std::min(first + v, runs.size() - 1)];
     Vec sums[kRows][kVectors] = {};
     ptrdiff_t offset = 0;
     multiply_add(
-        sums, head_dim, [&](int r, ptrdiff_t d) { return queries[r * head_dim + d]; },
+        sums, key_dim, [&](int r, ptrdiff_t d) { return queries[r * key_dim + d]; },
         [&](ptrdiff_t, Vec* keys) {
           for (int v = 0; v < kVectors; ++v) keys[v] = widen(load<Halves>(run[v].data + offset));
           pin(offset += key_stride);
@@ -69,11 +69,11 @@ inline void weigh(float* scores, Range own, Range all, float scale, float& top, 
 }
 
 template <int kRows, bool kPrefetch>
-[[gnu::noinline]] void mix_values(const Attention& op, const float* weights, std::span<const Run> runs, int end_column,
+[[gnu::noinline]] void mix_values(const Attending& op, const float* weights, std::span<const Run> runs, int end_column,
                                   Partials out, PagePrefetcher& __restrict ahead) {
   constexpr int kVectors = tile_vectors(kRows);
-  const ptrdiff_t head_dim = op.head_dim;
-  for (ptrdiff_t d = 0; d < head_dim; d += kVectors * kLanes) {
+  const ptrdiff_t token_stride = op.key_dim;
+  for (ptrdiff_t d = 0; d < op.value_dim; d += kVectors * kLanes) {
     Vec sums[kRows][kVectors] = {};
     for (const Run& run : runs) {
       const uint16_t* values = run.data + d;
@@ -83,7 +83,7 @@ template <int kRows, bool kPrefetch>
           [&](int r, ptrdiff_t token) { return own_weights[r * kScoreStride + token]; },
           [&](ptrdiff_t, Vec* loaded) {
             for (int v = 0; v < kVectors; ++v) loaded[v] = widen(load<Halves>(values + v * kLanes));
-            pin(values += head_dim);
+            pin(values += token_stride);
           },
           [&](int step) {
             if (kPrefetch) ahead.step<kVectors * kLanes>(step);
@@ -98,14 +98,14 @@ inline void clear(Partials partials, int rows) {
   for (int row = 0; row < rows; ++row) partials.top(row) = -kInfinity;
 }
 
-inline void merge(Partials total, Partials part, int rows, int head_dim) {
+inline void merge(Partials total, Partials part, int rows, int value_dim) {
   for (int row = 0; row < rows; ++row) {
     if (part.weight(row) == 0) continue;
     const float top = std::max(total.top(row), part.top(row));
     const Vec kept = exp2(splat(total.top(row) - top)), added = exp2(splat(part.top(row) - top));
     total.top(row) = top;
     total.weight(row) = total.weight(row) * kept[0] + part.weight(row) * added[0];
-    for (int d = 0; d < head_dim; d += kLanes)
+    for (int d = 0; d < value_dim; d += kLanes)
       store(total.values(row) + d, fma(load(part.values(row) + d), added, load(total.values(row) + d) * kept));
   }
 }
