@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpu_stages.trial import Trial
 
-FILES = ["tests/backends/test_kernels.py", "tests/backends/test_sampling.py", "tests/backends/test_torch.py"]
+FOLDER = "tests/backends"
 
 
 def run(trial: Trial) -> None:
@@ -17,7 +17,7 @@ def run(trial: Trial) -> None:
         if trial.on_gpu
         else ["-qq", "-n0", "--collect-only"]
     )
-    command = [sys.executable, "-m", "pytest", "--tb=short", "-k", "triton", *manner, *FILES]
+    command = [sys.executable, "-m", "pytest", "--tb=short", "-k", "triton", *manner, FOLDER]
     environment = {**os.environ, "BATON_TEST_GPU": str(int(trial.on_gpu))}
     root, output = Path(__file__).parents[2], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=root, env=environment, **output) as pytest:

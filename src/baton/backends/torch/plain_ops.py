@@ -18,6 +18,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
 }
 _LARGEST_HALF = 65504
 Program = Sequence[Callable[[], None]]
@@ -46,11 +48,17 @@ class PlainOps:
             ops.Embed: self._embed,
             ops.Norm: self._norm,
             ops.Linear: self._linear,
+            ops.BundledLinear: self._bundled_linear,
+            ops.Route: self._route,
+            ops.WeightedSum: self._weighted_sum,
+            ops.Elementwise: self._elementwise,
             ops.RopeAngles: self._rope_angles,
             ops.Rope: self._rope,
             ops.Attention: self._attention,
+            ops.LatentAttention: self._latent_attention,
             ops.Convolution: self._convolution,
             ops.Scan: self._scan,
+            ops.DeltaRule: self._delta_rule,
         }
 
     def run(self, op: Op, step: Step) -> None:
@@ -106,44 +114,113 @@ class PlainOps:
 
     def _linear(self, op: ops.Linear, step: Step) -> None:
         y = functional.linear(self._rows(op.x, step.rows), self._weights[op.matrix], self._tensors.optional(op.bias))
-        activate = _ACTIVATIONS[op.activation]
-        y = activate(y[:, 0::2]) * y[:, 1::2] if self._tensors.graph.weights[op.matrix].use == "gated" else activate(y)
-        self._put(op, step, y * op.scale, op.accumulate)
+        self._put(op, step, self._activated(y, op, op.matrix) * op.scale, op.accumulate)
+
+    def _bundled_linear(self, op: ops.BundledLinear, step: Step) -> None:
+        matrices, biases = self._weights[op.matrices], self._tensors.optional(op.biases)
+        choices = self._rows(op.choices, step.rows) if op.choices else torch.arange(len(matrices)).expand(step.rows, -1)
+        x = self._rows(op.x, step.rows).unflatten(1, (-1, matrices.shape[2])).expand(*choices.shape, -1)
+        y = x.new_empty(*choices.shape, matrices.shape[1])
+        for index in choices.unique().long().tolist():
+            chosen = choices == index
+            y[chosen] = functional.linear(x[chosen], matrices[index], None if biases is None else biases[index])
+        self._put(op, step, self._activated(y, op, op.matrices))
+
+    def _activated(self, y: Tensor, op: ops.Linear | ops.BundledLinear, matrix: ops.WeightId) -> Tensor:
+        y, up = (y[..., 0::2], y[..., 1::2]) if self._tensors.graph.weights[matrix].use == "gated" else (y, 1)
+        if op.activation == "clamped_swiglu":
+            y = y.clamp(max=op.limit)
+            return y * (1.702 * y).sigmoid() * (torch.clamp(up, -op.limit, op.limit) + 1)
+        return (
+            op.limit * (y / op.limit).tanh() if op.activation == "soft_cap" else _ACTIVATIONS[op.activation](y)
+        ) * up
+
+    def _route(self, op: ops.Route, step: Step) -> None:
+        logits, top_k = self._rows(op.logits, step.rows), op.out.width // 2
+        # In fp64, because PyTorch's vectors and its remainders round equal logits differently, which would undo a tie.
+        scores = (logits.double().softmax(1) if op.scoring == "softmax" else logits.double().sigmoid()).float()
+        keys = (scores if op.bias is None else scores + self._weights[op.bias]).nan_to_num(-_LARGEST_HALF)
+        if op.groups > 1:
+            keys = keys.unflatten(1, (op.groups, -1))
+            dropped = _ranked(keys.sort().values[..., -2:].sum(-1))[:, op.kept_groups :]
+            keys[torch.arange(step.rows)[:, None], dropped] = -torch.inf
+        choices = _ranked(keys.flatten(1))[:, :top_k]
+        weights = scores.gather(1, choices)
+        weights = weights / (weights.sum(1, keepdim=True) + op.epsilon) if op.normalized else weights
+        weights = weights if op.expert_scales is None else weights * self._weights[op.expert_scales][choices]
+        self._put(op, step, torch.cat([choices, weights], 1))
+
+    def _weighted_sum(self, op: ops.WeightedSum, step: Step) -> None:
+        parts = self._rows(op.x, step.rows).unflatten(1, (op.weights.width, -1))
+        self._put(op, step, (self._rows(op.weights, step.rows)[..., None] * parts).sum(1) * op.scale, op.accumulate)
+
+    def _elementwise(self, op: ops.Elementwise, step: Step) -> None:
+        y = _ACTIVATIONS[op.activation](self._rows(op.x, step.rows))
+        y = y * self._rows(op.factor, step.rows) if op.factor else y
+        self._put(op, step, (y if op.weight is None else y * self._weights[op.weight]) * op.scale, op.accumulate)
 
     def _rope(self, op: ops.Rope, step: Step) -> None:
         cosine, sine = self._rows(op.angles, step.rows)[:, None].chunk(2, -1)
-        first, second = self._rows(op.out, step.rows).unflatten(1, (-1, op.angles.width)).chunk(2, -1)
-        self._put(op, step, torch.cat([first * cosine - second * sine, second * cosine + first * sine], -1))
+        turned = self._rows(op.out, step.rows).unflatten(1, (-1, op.head_dim))[..., : op.angles.width]
+        first, second = turned.chunk(2, -1)
+        turned.copy_(torch.cat([first * cosine - second * sine, second * cosine + first * sine], -1))
 
     def _attention(self, op: ops.Attention, step: Step) -> None:
-        page_tokens = self._tensors.page_tokens
-        pages = self._tensors.state(op.state).unflatten(1, (2, page_tokens, -1, op.head_dim))
-        views = op.q, op.k, op.v, op.out
-        q, k, v, out = (self._rows(one, step.rows).unflatten(1, (-1, op.head_dim)) for one in views)
-        for span in _real_spans(step):
-            start, length, table = span.start, span.length, span.window_table if op.window_tokens else span.full_table
-            rows, window = slice(span.first_row, span.first_row + length), op.window_tokens or start + length
-            seen = torch.arange(max(0, start + 1 - window), start + length)
-            page, place = step.pages[table + seen // page_tokens], seen % page_tokens
-            fresh = torch.stack([k[rows], v[rows]], 1).clamp(-_LARGEST_HALF, _LARGEST_HALF)
-            pages[page[-length:], :, place[-length:]] = fresh.half()
-            keys, values = pages[page, :, place].float().permute(1, 2, 0, 3)
-            age = seen[-length:, None] - seen
-            mixed = functional.scaled_dot_product_attention(
-                q[rows].transpose(0, 1), keys, values, (age >= 0) & (age < window), scale=op.scale, enable_gqa=True
-            )
-            out[rows] = mixed.transpose(0, 1)
+        pages = self._tensors.state(op.state).unflatten(1, (2, self._tensors.page_tokens, -1, op.head_dim))
+        keys, values = pages.unbind(1)
+        if op.k and op.v:
+            self._store(keys, self._rows(op.k, step.rows), step, op.window_tokens)
+            self._store(values, self._rows(op.v, step.rows), step, op.window_tokens)
+        q = self._rows(op.q, step.rows).unflatten(1, (-1, op.head_dim))
+        self._attend(op, step, q, keys, values, op.window_tokens, self._tensors.optional(op.sinks))
+
+    def _latent_attention(self, op: ops.LatentAttention, step: Step) -> None:
+        keys = self._tensors.state(op.state).unflatten(1, (self._tensors.page_tokens, 1, -1))
+        self._store(keys, torch.cat([self._rows(one, step.rows) for one in (op.latent, op.k_rope)], 1), step, 0)
+        q = [self._rows(one, step.rows).unflatten(1, (op.q.width // op.latent.width, -1)) for one in (op.q, op.q_rope)]
+        self._attend(op, step, torch.cat(q, -1), keys, keys[..., : op.latent.width], 0, None)
+
+    def _places(self, step: Step, span: BatchSpan, positions: Tensor, window_tokens: int) -> tuple[Tensor, Tensor]:
+        table, page_tokens = span.window_table if window_tokens else span.full_table, self._tensors.page_tokens
+        return step.pages[table + positions // page_tokens], positions % page_tokens
+
+    def _store(self, pages: Tensor, fresh: Tensor, step: Step, window_tokens: int) -> None:
+        fresh = fresh.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().unflatten(1, pages.shape[2:])
+        for span, rows in _real_spans(step):
+            pages[self._places(step, span, step.positions[rows], window_tokens)] = fresh[rows]
+
+    def _attend(
+        self,
+        op: ops.Attention | ops.LatentAttention,
+        step: Step,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window_tokens: int,
+        sinks: Tensor | None,
+    ) -> None:
+        """Keys and values are [page][token][head][dim]."""
+        scales = op.scale * (1 + op.scale_growth * (step.positions // op.growth_tokens).log1p())
+        q, out = (q * scales[:, None, None]).unflatten(1, (keys.shape[2], -1)), self._rows(op.out, step.rows)
+        for span, rows in _real_spans(step):
+            end = span.start + span.length
+            seen = torch.arange(max(0, span.start + 1 - (window_tokens or end)), end)
+            places, age = self._places(step, span, seen, window_tokens), step.positions[rows, None] - seen
+            scores = torch.einsum("qhgd,khd->hgqk", q[rows], keys[places].float())
+            scores.masked_fill_((age < 0) | (age >= (window_tokens or end)), -torch.inf)
+            log_sums = scores.logsumexp(-1, keepdim=True)
+            log_sums = log_sums if sinks is None else log_sums.logaddexp(sinks.view(*scores.shape[:2], 1, 1))
+            out[rows] = torch.einsum("hgqk,khd->qhgd", scores.sub_(log_sums).exp_(), values[places].float()).flatten(1)
 
     def _convolution(self, op: ops.Convolution, step: Step) -> None:
         x, out, weight = self._rows(op.x, step.rows), self._rows(op.out, step.rows), self._weights[op.weight]
         tails = self._tensors.state(op.state).unflatten(1, (op.taps - 1, op.x.width))
         bias = self._tensors.optional(op.bias)
-        for span in _real_spans(step):
-            rows = slice(span.first_row, span.first_row + span.length)
+        for span, rows in _real_spans(step):
             inputs = torch.cat([_state_in(tails, span.source_slot), x[rows]])
             total = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1)
-            out[rows] = functional.silu(total if bias is None else total + bias)
-            tails[span.target_slot] = inputs[span.length :]
+            out[rows] = _ACTIVATIONS[op.activation](total if bias is None else total + bias)
+            tails[span.target_slot] = inputs[span.length - span.drafts :][: op.taps - 1]
 
     def _scan(self, op: ops.Scan, step: Step) -> None:
         heads, (a, d, dt_bias) = op.dt.width, (self._weights[one] for one in (op.a, op.d, op.dt_bias))
@@ -156,17 +233,48 @@ class PlainOps:
         )
         steps = functional.softplus(self._rows(op.dt, step.rows) + dt_bias).clamp(op.dt_min, op.dt_max)
         decays, scaled = (steps * a).exp()[..., None, None], (steps[..., None] * x)[..., None]
-        states = self._tensors.state(op.state).unflatten(1, (heads, -1, op.state_size))
-        for span in _real_spans(step):
-            state = _state_in(states, span.source_slot)
-            for row in range(span.first_row, span.first_row + span.length):
-                state = state * decays[row] + scaled[row] * b[row]
-                out[row] = (state * c[row]).sum(-1) + d[:, None] * x[row]
-            states[span.target_slot] = state
+
+        def advance(state: Tensor, row: int) -> Tensor:
+            state = state * decays[row] + scaled[row] * b[row]
+            out[row] = (state * c[row]).sum(-1) + d[:, None] * x[row]
+            return state
+
+        _recur(step, self._tensors.state(op.state).unflatten(1, (heads, -1, op.state_size)), advance)
+
+    def _delta_rule(self, op: ops.DeltaRule, step: Step) -> None:
+        heads, a, dt_bias = op.dt.width, self._weights[op.a], self._weights[op.dt_bias]
+        v, out = (self._rows(one, step.rows).unflatten(1, (heads, -1)) for one in (op.v, op.out))
+        q, k = (self._rows(one, step.rows).unflatten(1, (-1, 1, op.key_dim)) for one in (op.q, op.k))
+        q, k = (one * torch.rsqrt(one.square().sum(-1, keepdim=True) + 1e-6) for one in (q, k))
+        q, k = (one.repeat_interleave(heads // one.shape[1], 1) for one in (q * op.key_dim**-0.5, k))
+        decays = (a * functional.softplus(self._rows(op.dt, step.rows) + dt_bias)).exp()[..., None, None]
+        betas = self._rows(op.beta, step.rows).sigmoid()[..., None]
+
+        def advance(state: Tensor, row: int) -> Tensor:
+            state = state * decays[row]
+            state += ((v[row] - (state * k[row]).sum(-1)) * betas[row])[..., None] * k[row]
+            out[row] = (state * q[row]).sum(-1)
+            return state
+
+        _recur(step, self._tensors.state(op.state).unflatten(1, (heads, -1, op.key_dim)), advance)
 
 
-def _real_spans(step: Step) -> list[BatchSpan]:
-    return [span for span in map(BatchSpan._make, step.spans.tolist()) if span.length]
+def _ranked(keys: Tensor) -> Tensor:
+    return keys.argsort(dim=-1, descending=True, stable=True)
+
+
+def _real_spans(step: Step) -> list[tuple[BatchSpan, slice]]:
+    spans = map(BatchSpan._make, step.spans.tolist())
+    return [(span, slice(span.first_row, span.first_row + span.length)) for span in spans if span.length]
+
+
+def _recur(step: Step, slots: Tensor, advance: Callable[[Tensor, int], Tensor]) -> None:
+    for span, rows in _real_spans(step):
+        state = _state_in(slots, span.source_slot)
+        for row in range(rows.start, rows.stop):
+            state = advance(state, row)
+            if row == rows.stop - span.drafts - 1:
+                slots[span.target_slot] = state
 
 
 def _state_in(slots: Tensor, slot: int) -> Tensor:

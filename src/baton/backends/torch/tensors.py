@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.backends.buffers import allocate_buffers, buffers_of
 from baton.backends.executor import Capacity
-from baton.backends.graph import Graph, Linear, Rows, WeightId
+from baton.backends.graph import BundledLinear, Graph, Linear, Rows, WeightId
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
 from baton.backends.state import STATE_ENCODINGS, LayerState
@@ -19,6 +19,11 @@ from baton.core.state import Kind
 HEAD_ROWS = 256
 # Rows this well aligned can be loaded in wide, asynchronous pieces.
 _ALIGNMENT = 16
+_REARRANGED_BYTES = 64 << 20
+
+
+def weights_of(op: Linear | BundledLinear) -> tuple[WeightId, WeightId | None]:
+    return (op.matrix, op.bias) if isinstance(op, Linear) else (op.matrices, op.biases)
 
 
 def upload(values: Array, device: torch.device, into: Tensor | None = None) -> Tensor:
@@ -37,9 +42,9 @@ class Tensors:
         self.graph, self.device, self.page_tokens = graph, device, sizes.page_tokens
         layout, ids = WeightLayout(graph), range(len(graph.weights))
         self.weights = [self._load(index, layout.view(memory, index), narrow_types) for index in ids]
-        for op in [*graph.body, *graph.head]:
-            if isinstance(op, Linear) and graph.weights[op.matrix].use == "gated" and op.bias is not None:
-                self.weights[op.bias] = _interleaved(self.weights[op.bias])
+        products = [weights_of(op) for op in [*graph.body, *graph.head] if isinstance(op, Linear | BundledLinear)]
+        for bias in {bias for matrix, bias in products if graph.weights[matrix].use == "gated" and bias is not None}:
+            self.weights[bias] = torch.stack(self.weights[bias].chunk(2, -1), -1).flatten(-2)
         forms = list(zip(graph.buffer_widths, self._buffer_types(), strict=True))
         rows, ends = sizes.max_rows, [graph.selected, graph.logits]
         self._buffers = allocate_buffers(graph.body, forms, lambda form: self._allocate(rows, *form), [graph.hidden])
@@ -67,19 +72,26 @@ class Tensors:
         # The memory is read-only, which PyTorch cannot express.
         with warnings.catch_warnings(action="ignore"):
             tensor = torch.from_numpy(values).view(stored).reshape(spec.shape)
-        tensor = tensor.to(self.device, stored if stored in narrow_types else torch.float32)
-        tensor = _interleaved(tensor) if spec.use == "gated" else tensor
-        if spec.use == "plain" or not spec.shape[1] % _ALIGNMENT:
-            return tensor
-        return self._allocate(len(tensor), spec.shape[1], tensor.dtype)[:, : spec.shape[1]].copy_(tensor)
+        dtype, inputs = stored if stored in narrow_types else torch.float32, spec.shape[-1]
+        if spec.use == "plain" or (spec.use == "matrix" and not inputs % _ALIGNMENT and dtype == stored):
+            return tensor.to(self.device, dtype)
+        loaded = self._allocate(tensor.numel() // inputs, inputs, dtype)[:, :inputs].unflatten(0, spec.shape[:-1])
+        # A gated matrix has its gate and up rows in turn.
+        halves = 2 if spec.use == "gated" else 1
+        sources = tensor.view(-1, halves, spec.shape[-2] // halves, inputs).transpose(1, 2)
+        # A few of a bundle's matrices at a time, because a copy that rearranges goes through a temporary one.
+        at_once = max(1, _REARRANGED_BYTES // sources[0].nbytes)
+        for source, target in zip(sources.split(at_once), loaded.view(sources.shape).split(at_once), strict=True):
+            target.copy_(source.to(self.device))
+        return loaded
 
     def _buffer_types(self) -> list[torch.dtype]:
         graph, types = self.graph, [torch.float32] * len(self.graph.buffer_widths)
         ops, kept = [*graph.body, *graph.head], (graph.hidden.buffer, graph.selected.buffer)
         uses = Counter(buffer for op in ops for buffer in buffers_of(op))
         for op in ops:
-            if isinstance(op, Linear) and uses[op.x.buffer] == 2 and op.x.buffer not in kept:
-                types[op.x.buffer] = self.weights[op.matrix].dtype
+            if isinstance(op, Linear | BundledLinear) and uses[op.x.buffer] == 2 and op.x.buffer not in kept:
+                types[op.x.buffer] = self.weights[weights_of(op)[0]].dtype
         return types
 
     def _allocate(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -90,8 +102,3 @@ class Tensors:
             return torch.empty(count, unit_bytes, dtype=torch.uint8, device=self.device)
         memory = self.pool_memory[pool] = SharedMemory.create(pool, count * unit_bytes)
         return torch.from_numpy(memory.bytes[: count * unit_bytes]).view(count, unit_bytes)
-
-
-def _interleaved(stacked: Tensor) -> Tensor:
-    """Gate and up rows in turn."""
-    return torch.stack(stacked.chunk(2), 1).flatten(0, 1)

@@ -1,0 +1,128 @@
+"""Attention over pages: with heads of keys and values, or with one latent."""
+
+
+import numpy as np
+import pytest
+
+from baton.backends.builder import ScaleGrowth
+from baton.backends.weight import Weight
+from support import ON_GPU
+from support.executors import ALL_KERNELS
+from support.kernels import check, is_interpreted, normal, run, stored_as
+
+pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
+GROWTH = ScaleGrowth(0.4, 7)
+
+
+@pytest.fixture
+def length(kernels, monkeypatch):
+    """It crosses the borders of splits. The interpreter has short splits, and a length that it gets through."""
+    if not is_interpreted(kernels):
+        return 530
+    monkeypatch.setattr("baton.backends.torch.triton_ops._SPLIT_TOKENS", 64)
+    return 70
+
+
+def attended(q, k, v, window=0, sinks=None, growth=None):
+    """Each is [token][head][dim]."""
+    k, v = (part.astype(np.float16).astype(float).repeat(q.shape[1] // part.shape[1], 1) for part in (k, v))
+    position = np.arange(len(q))[:, None]
+    scale = 0.3 * (1 + growth.rate * np.log1p(position // growth.period_tokens) if growth else 1)
+    age, scores = position - position.T, q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
+    scores = np.where((age >= 0) & (age < (window or len(q))), scores, -np.inf)
+    log_sums = np.logaddexp(np.logaddexp.reduce(scores, -1), -np.inf if sinks is None else sinks[:, None])
+    return (np.exp(scores - log_sums[..., None]) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
+
+
+def heads_of(x, widths, dim):
+    return [part.reshape(len(x), -1, dim) for part in np.split(x, np.cumsum(widths)[:-1], axis=1)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "page_tokens"),
+    [(9, 3, 64, 0, 16), (2, 2, 10, 0, 5), (7, 1, 24, 100, 32), (2, 1, 80, 300, 16), (2, 2, 8, 1, 1)],
+)
+def test_attention(kernels, length, heads, kv_heads, dim, window, page_tokens):
+    widths, window = (heads * dim, kv_heads * dim, kv_heads * dim), -(-window * length // 530)
+    x = normal(length, sum(widths))
+
+    def ops(g, rows):
+        return g.attention(*rows.split(*widths), head_dim=dim, scale=0.3, window_tokens=window)
+
+    check(kernels, x, ops, attended(*heads_of(x, widths, dim), window), page_tokens=page_tokens)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(6, 2, 12, 0), (4, 1, 64, 9)])
+def test_sinks_and_a_scale_that_grows(kernels, length, heads, kv_heads, dim, window):
+    widths, sinks = (heads * dim, kv_heads * dim, kv_heads * dim), normal(heads) + 3
+    x, sinks[:2] = normal(length, sum(widths), scale=0.7), (200, -200)
+
+    def ops(g, rows):
+        settings = {"window_tokens": window, "sinks": Weight.constant(sinks), "growth": GROWTH}
+        return g.attention(*rows.split(*widths), head_dim=dim, scale=0.3, **settings)
+
+    check(kernels, x, ops, attended(*heads_of(x, widths, dim), window, sinks, GROWTH))
+
+
+@pytest.mark.parametrize(("dim", "window"), [(20, 11), (512, 0)])
+def test_a_layer_reads_what_an_earlier_one_stored(kernels, length, dim, window):
+    """The keys serve as the values too, and a layer with another width of head stores its own in between."""
+    widths = 2 * dim, dim, 2 * dim
+    x = normal(20 if is_interpreted(kernels) else length, sum(widths), scale=2 * dim**-0.25)
+    _, k, q = heads_of(x, widths, dim)
+
+    def ops(g, rows):
+        (first, k, q), settings = rows.split(*widths), {"scale": 0.3, "window_tokens": window}
+        g.attention(first, k, k, head_dim=dim, **settings)
+        g.attention(*rows.split(6, 6, 6), head_dim=6, **settings)
+        return g.attention(q, k, k, head_dim=dim, **settings)
+
+    check(kernels, x, ops, attended(q, k, k, window))
+
+
+def latent_attended(x, widths, growth=None):
+    q, q_rope, latent, k_rope = np.split(x, np.cumsum(widths)[:-1], axis=1)
+    queries = np.concatenate([part.reshape(len(x), widths[0] // widths[2], -1) for part in (q, q_rope)], -1)
+    return attended(queries, np.hstack([latent, k_rope])[:, None], latent[:, None], growth=growth)
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "rope", "page_tokens", "growth"),
+    [(3, 21, 6, 5, GROWTH), (20, 32, 16, 16, ScaleGrowth()), (1, 512, 64, 7, ScaleGrowth())],
+)
+def test_latent_attention(kernels, length, heads, latent, rope, page_tokens, growth):
+    widths = heads * latent, heads * rope, latent, rope
+    x = normal(length, sum(widths), scale=2 * latent**-0.25)
+
+    def ops(g, rows):
+        return g.latent_attention(*rows.split(*widths), scale=0.3, growth=growth)
+
+    check(kernels, x, ops, latent_attended(x, widths, growth), page_tokens=page_tokens)
+
+
+@pytest.mark.parametrize(("heads", "dim", "window"), [(4, 128, 0), *[(7, 128, 700), (2, 256, 0), (8, 64, 0)] * ON_GPU])
+def test_attention_on_tensor_cores(kernels, heads, dim, window, monkeypatch):
+    if kernels != "triton":
+        pytest.skip("the other kernels have one attention for every dtype")
+    length, widths = 1300 if ON_GPU else 134, (heads * dim, dim, dim)
+    if not ON_GPU:
+        monkeypatch.setattr("baton.backends.torch.triton_ops._SPLIT_TOKENS", 128)
+    x = normal(length, sum(widths), scale=0.7)
+
+    def ops(g, rows):
+        # One 16-bit matrix makes it a 16-bit model.
+        g.linear(g.embed(Weight.constant(x[:, :16])), stored_as("float16", normal(16, 16))[0])
+        return g.attention(*rows.split(*widths), head_dim=dim, scale=0.3, window_tokens=window)
+
+    whole = run(kernels, x, ops)
+    # Queries and weights are rounded to fp16, whose steps are a thousandth apart.
+    assert 1e-5 < np.abs(whole - attended(*heads_of(x, widths, dim), window)).max() < 2e-3
+    for chunks in [[length - 4, 1, 3], *[[1], [5], [100]] * ON_GPU]:
+        assert run(kernels, x, ops, chunks=chunks, company=ON_GPU).tobytes() == whole.tobytes(), chunks
+
+
+def test_values_round_to_fp16_and_saturate(kernels):
+    values = normal(64, 16) * np.logspace(-9, 6, 16, dtype=np.float32)
+    x = np.hstack([np.zeros((64, 32), np.float32), values])
+    out = run(kernels, x, lambda g, rows: g.attention(*rows.split(16, 16, 16), head_dim=16, scale=1, window_tokens=1))
+    assert (out == values.clip(-65504, 65504).astype(np.float16)).all()

@@ -1,0 +1,139 @@
+"""Holds an op, on any backend or instruction set, to a reference in plain numpy in fp64."""
+
+import itertools
+import os
+import re
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from baton.backends.builder import GraphBuilder
+from baton.backends.encoding import ENCODINGS
+from baton.backends.executor import BatchSpan
+from baton.backends.torch.backend import TorchBackend
+from baton.backends.weight import Weight, convert
+from baton.core.request import Sampling
+from baton.core.step import PageTable, Placement, Span
+from baton.runner.runner import build_batch
+from support import ON_GPU
+from support.executors import start_executor
+
+LIMIT = 1.5
+NEW = re.compile("experts|elementwise|partial|sinks|earlier|latent|delta|drafts|relu2|sigmoid|soft_cap|swiglu|none")
+
+
+def stored_as(dtype, values):
+    """The weight, and its values as PyTorch rounds them."""
+    stored = convert(values, "float32", dtype)
+    rounded_values = torch.tensor(values).to(getattr(torch, dtype)).float().numpy()
+    return Weight(values.shape, ENCODINGS[dtype], stored.__getitem__), rounded_values
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(np.float32)
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def activated(activation, x):
+    return {
+        "none": x,
+        "silu": silu(x),
+        "gelu_tanh": x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+        "relu2": np.maximum(x, 0) ** 2,
+        "sigmoid": sigmoid(x),
+        "soft_cap": LIMIT * np.tanh(x / LIMIT),
+    }[activation]
+
+
+def gated_by(activation, y):
+    gate, up = np.split(y, 2, -1)
+    if activation != "clamped_swiglu":
+        return activated(activation, gate) * up
+    gate = np.minimum(gate, LIMIT)
+    return gate * sigmoid(1.702 * gate) * (up.clip(-LIMIT, LIMIT) + 1)
+
+
+def rotated(x, frequencies, dim, scale=1.0):
+    heads, half = x.astype(float).reshape(len(x), -1, dim), len(frequencies)
+    turns = scale * np.exp(1j * np.arange(len(x))[:, None, None] * frequencies)
+    turned = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * turns
+    return np.concatenate([turned.real, turned.imag, heads[..., 2 * half :]], -1).reshape(x.shape)
+
+
+def is_interpreted(kernels):
+    return kernels == "triton" and not ON_GPU
+
+
+def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, drafts=0, quantization=None):
+    """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in steps of the lengths in `chunks`.
+
+    Each step also tries so many of the rows that follow as `drafts`, and they are fed again as if they had been wrong.
+    """
+    builder = GraphBuilder(quantization=quantization)
+    out = ops(builder, builder.embed(Weight.constant(x)))
+    graph = builder.finish(builder.select(out))
+    if kernels == "triton" and "Route" not in TorchBackend.ops and NEW.search(os.environ["PYTEST_CURRENT_TEST"]):
+        pytest.skip("there is no Triton kernel yet")
+    pages, chunks = -(-len(x) // page_tokens), chunks or [len(x)]
+    max_rows = (max(chunks) + drafts) * (1 + company)
+    sizes = {"max_rows": max_rows, "page_tokens": page_tokens, "vocab_size": 1, "threads": threads}
+    executor = start_executor(kernels, graph, builder.weights, sequences=1 + company, length=len(x), **sizes)
+    page_ids = np.random.default_rng(0).permutation(pages * (1 + company)).reshape(1 + company, pages)
+    results, start = [], 0
+    for step, chunk in enumerate(itertools.cycle(chunks)):
+        rows, plan = range(start, min(len(x), start + chunk + drafts)), []
+        if not rows:
+            break
+        for other in range(company, -1, -1):
+            table = PageTable(0, array("i", page_ids[other]))
+            # The state stays in its slot for one step and moves for the next.
+            slots = 2 * other + step // 2 % 2 if step else -1, 2 * other + (step + 1) // 2 % 2
+            tokens, placement = (
+                [(row + other) % len(x) for row in rows],
+                Placement({"full": table, "window": table}, *slots),
+            )
+            plan.append(Span("", start, len(rows), tokens, placement, 0, Sampling()))
+        batch = build_batch(plan)
+        batch.spans[:, BatchSpan._fields.index("drafts")] = max(0, len(rows) - chunk)
+        executor.forward(batch)
+        results.append((start, np.array(executor.hidden[company * len(rows) :][: len(rows)].tolist(), np.float32)))
+        start += chunk
+    whole = np.empty((len(x), out.width), np.float32)
+    # The first result of each row is kept, so those of drafts count too.
+    for start, some in reversed(results):
+        whole[start : start + len(some)] = some
+    return whole
+
+
+def check(kernels, x, ops, expected, **settings):
+    """Close to the reference, and the very same bits however the work is cut up."""
+    whole = run(kernels, x, ops, **settings)
+    np.testing.assert_allclose(whole, expected, rtol=1e-4, atol=2e-5)
+    cuts = [
+        {"chunks": [1], "threads": 1},
+        {"chunks": [1], "threads": 3, "company": 2},
+        {"chunks": [5]},
+        {"chunks": [19]},
+    ]
+    if kernels in ("torch", "triton") and not ON_GPU:
+        # Steps are slow here, so one run has every kind of them.
+        cuts = [{"chunks": [1, 5, max(1, len(x) - 9), 1, 1, 1], "company": 1}]
+    for cut in cuts:
+        assert_same(kernels, run(kernels, x, ops, **settings, **cut), whole, cut)
+    return whole
+
+
+def assert_same(kernels, pieces, whole, cut):
+    if kernels == "torch":
+        np.testing.assert_allclose(pieces, whole, rtol=1e-4, atol=2e-5)
+    else:
+        assert pieces.tobytes() == whole.tobytes(), cut
