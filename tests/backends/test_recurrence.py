@@ -4,7 +4,6 @@
 import numpy as np
 import pytest
 
-from baton.backends.torch.backend import TorchBackend
 from baton.backends.weight import Weight
 from support.executors import ALL_KERNELS
 from support.kernels import (
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
 def check_recurrence(kernels, x, ops, expected):
     """Drafts get their results and leave no trace, from an empty state, in place and on the way into another slot."""
     whole = check(kernels, x, ops, expected)
-    if kernels == "triton" and "Route" not in TorchBackend.ops:
+    if kernels == "triton":
         return
     cuts = [{"chunks": [1, 2, 5], "drafts": 2}]
     if not is_interpreted(kernels):

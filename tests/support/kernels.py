@@ -12,7 +12,6 @@ import torch
 from baton.backends.builder import GraphBuilder
 from baton.backends.encoding import ENCODINGS
 from baton.backends.executor import BatchSpan
-from baton.backends.torch.backend import TorchBackend
 from baton.backends.weight import Weight, convert
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
@@ -81,7 +80,7 @@ def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, d
     builder = GraphBuilder(quantization=quantization)
     out = ops(builder, builder.embed(Weight.constant(x)))
     graph = builder.finish(builder.select(out))
-    if kernels == "triton" and "Route" not in TorchBackend.ops and NEW.search(os.environ["PYTEST_CURRENT_TEST"]):
+    if kernels == "triton" and NEW.search(os.environ["PYTEST_CURRENT_TEST"]):
         pytest.skip("there is no Triton kernel yet")
     pages, chunks = -(-len(x) // page_tokens), chunks or [len(x)]
     max_rows = (max(chunks) + drafts) * (1 + company)

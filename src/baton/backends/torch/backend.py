@@ -8,7 +8,22 @@ from baton.backends.memory import SharedMemory
 
 class TorchBackend(Backend, frozen=True):
     name = "torch"
-    ops = "Embed", "Norm", "Linear", "RopeAngles", "Rope", "Attention", "Convolution", "Scan"
+    ops = (
+        "Embed",
+        "Norm",
+        "Linear",
+        "BundledLinear",
+        "Route",
+        "WeightedSum",
+        "Elementwise",
+        "RopeAngles",
+        "Rope",
+        "Attention",
+        "LatentAttention",
+        "Convolution",
+        "Scan",
+        "DeltaRule",
+    )
     encodings = "float32", "float16", "bfloat16"
     uses_torch = True
     shares_weights = False
