@@ -122,11 +122,11 @@ def test_text_saved_by_a_windows_editor(tiny, copy_of, encoding):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
-        ({"model_type": "bert"}, "'bert' is not supported; supported are gemma3"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
+        ({"model_type": "bert"}, "'bert' is not supported; supported are deepseek_v3, gemma3, gemma3_text"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints (awq)"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"hidden_act": "relu2"}, "'relu2' is not supported"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"hidden_size": "wide"}, "hidden_size: Expected `int`"),
         ({"hidden_size": 48}, "model.embed_tokens.weight has shape [400, 96]"),
         ({"num_attention_heads": 0}, "num_attention_heads must be positive"),
@@ -141,12 +141,6 @@ def test_a_bad_config_is_refused_by_name(copy_of, changes, named):
     folder = copy_of("llama")
     edit_json(folder / "config.json", **changes)
     assert named in refusal(folder)
-
-
-def test_experts_are_refused(copy_of):
-    folder = copy_of("granite")
-    edit_json(folder / "config.json", num_local_experts=4)
-    assert "mixture-of-experts" in refusal(folder)
 
 
 def test_tied_and_untied_heads(tiny, copy_of):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -40,6 +41,51 @@ _GRANITE = _DECODER | {
     "logits_scaling": 1.5,
     "tie_word_embeddings": True,
 }
+_SPARSE = _DECODER | {"moe_intermediate_size": 36, "num_experts_per_tok": 3}
+_MULTIPLIERS = {name: value for name, value in _GRANITE.items() if name.endswith(("multiplier", "scaling"))}
+_GROUPED = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_LATENT = _SPARSE | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 40,
+    "q_lora_rank": 28,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 18,
+    "n_routed_experts": 8,
+}
+# The scores grow several times within a test's prompt.
+_GROWING = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 32.0, "original_max_position_embeddings": 64}
+_GROWING |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+_DELTA = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+_SPARSE_DELTA = _SPARSE | _DELTA | {"num_experts": 8, "shared_expert_intermediate_size": 44}
+_GEMMA4 = _DECODER | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "final_logit_softcapping": 4.0,
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+_NEMOTRON = _SPARSE | {
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "head_dim": 20,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "chunk_size": 32,
+    "moe_shared_expert_intermediate_size": 44,
+}
+_LFM2 = _DECODER | {"layer_types": ["conv", "full_attention", "conv"]}
+_FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0], "long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 6.0]}
 # How many times the bound on the mean error any one token may be off.
 WORST_TO_MEAN = 5
 CONFIGS = {
@@ -85,6 +131,110 @@ CONFIGS = {
     ),
     "granite": ("granitemoehybrid", _GRANITE | {"position_embedding_type": "nope"}),
     "granite-rope": ("granitemoehybrid", _GRANITE | {"position_embedding_type": "rope", "mamba_n_groups": 2}),
+    "granite3": ("granite", _DECODER | _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", _DECODER | _MULTIPLIERS | {"num_experts_per_tok": 3, "tie_word_embeddings": True}),
+    "granite-experts": ("granitemoehybrid", _GRANITE | {"num_local_experts": 6, "intermediate_size": 36}),
+    "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _SPARSE | {"num_experts": 8, "head_dim": 24, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    ),
+    "qwen3_moe-stepped": (
+        "qwen3_moe",
+        _SPARSE | {"num_experts": 8, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+    ),
+    "glm4_moe": ("glm4_moe", _SPARSE | _GROUPED | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True}),
+    "minimax_m2": (
+        "minimax_m2",
+        _DECODER | {"num_local_experts": 8, "num_experts_per_tok": 3, "head_dim": 24, "rotary_dim": 12},
+    ),
+    "qwen3_5": ("qwen3_5_text", _DECODER | _DELTA | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _SPARSE_DELTA),
+    "qwen3_next": ("qwen3_next", _SPARSE_DELTA | {"mlp_only_layers": [2], "attention_bias": True}),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": _GEMMA4["layer_types"] + ["sliding_attention", "full_attention"],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 12,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+        },
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        _GEMMA4
+        | _KEYS_AS_VALUES
+        | {
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 36,
+        },
+    ),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | _KEYS_AS_VALUES | {"final_logit_softcapping": None}),
+    "gpt_oss": (
+        "gpt_oss",
+        _DECODER
+        | {
+            "head_dim": 24,
+            "intermediate_size": 36,
+            "num_local_experts": 8,
+            "sliding_window": WINDOW,
+            "swiglu_limit": 1.5,
+            "rope_parameters": _SCALED | {"rope_type": "yarn", "truncate": False},
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _LATENT
+        | _GROUPED
+        | {
+            "first_k_dense_replace": 1,
+            "rope_parameters": _SCALED | {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.0},
+        },
+    ),
+    "deepseek_v3-plain": (
+        "deepseek_v3",
+        _LATENT
+        | {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "first_k_dense_replace": 2,
+            "n_group": 1,
+            "topk_group": 1,
+            "n_shared_experts": 2,
+            "norm_topk_prob": False,
+        },
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT),
+    "mistral4": ("mistral4", _LATENT | {"rope_parameters": _GROWING}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | _GROUPED),
+    "nemotron_h-latent": (
+        "nemotron_h",
+        _NEMOTRON | {"moe_latent_size": 28, "mlp_bias": True, "time_step_limit": [0.01, 0.2]},
+    ),
+    "lfm2": ("lfm2", _LFM2 | {"block_multiple_of": 32}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _LFM2 | _SPARSE | {"num_experts": 8, "num_dense_layers": 1, "conv_bias": True, "routed_scaling_factor": 1.5},
+    ),
+    "ministral3": ("ministral3", _DECODER | {"head_dim": 24, "rope_parameters": _GROWING}),
+    "phi3": ("phi3", _DECODER | {"sliding_window": WINDOW}),
+    "phi3-longrope": (
+        "phi3",
+        _DECODER
+        | {
+            "original_max_position_embeddings": 512,
+            "partial_rotary_factor": 0.75,
+            "sliding_window": 4096,
+            "rope_parameters": {"rope_type": "longrope"} | _FACTORS,
+        },
+    ),
+    "smollm3": ("smollm3", _DECODER | {"no_rope_layer_interval": 2}),
 }
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2", "mamba2", "granite"]
 # One for each kind of state, and for each mix.
@@ -107,12 +257,16 @@ def randomise(model):
     """Default norms are all one and biases all zero, which hides mix-ups. Default matrices barely attend."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        saved = model.state_dict().keys()
+        for name, parameter in [*model.named_parameters(), *(one for one in model.named_buffers() if one[0] in saved)]:
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() == 1:
                 parameter += 0.3 * noise
             else:
-                parameter.copy_(noise * (0.4 if "conv1d" in name else 0.13))
+                parameter.copy_(noise * (0.4 if "conv1d" in name or "conv.conv" in name else 0.13))
+            # Gemma 4 does not scale its scores, and leaves that to this weight.
+            if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+                parameter *= len(parameter) ** -0.5
     return model.eval()
 
 
@@ -120,7 +274,17 @@ def build_model(name, **changes):
     model_type, fields = CONFIGS[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_COMMON | fields | changes)))
-    return randomise(transformers.AutoModelForCausalLM.from_config(config))
+    return randomise(_model_class(config)(config))
+
+
+def _model_class(config):
+    # transformers lists Mistral 4 only inside its wrapper.
+    listed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.Mistral4ForCausalLM if config.model_type == "mistral4" else listed[type(config)]
+
+
+def load_reference(folder):
+    return _model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
 
 
 def write_checkpoint(folder, name, dtype=torch.float32, max_shard_size="1GB", **changes):
@@ -134,12 +298,21 @@ def edit_json(path, remove=(), **changes):
     path.write_text(json.dumps(fields | changes))
 
 
-def reference_logprobs(model, tokens):
-    """Of each token but the first, in fp32."""
+def reference_logprobs(model, tokens, round_pages=True):
+    """Of each token but the first, in fp32.
+
+    With experts, keys and values are rounded as in Baton's pages. Otherwise that rounding alone decides near ties.
+    """
     if isinstance(model, str | Path):
-        model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    with torch.no_grad():
-        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].float()
+        model = load_reference(model)
+    update = transformers.DynamicCache.update
+
+    def rounding(cache, keys, values, *rest, **named):
+        return update(cache, keys.half().to(keys.dtype), values.half().to(values.dtype), *rest, **named)
+
+    rounds = round_pages and any(".experts." in name for name, _ in model.named_parameters())
+    with torch.no_grad(), mock.patch.object(transformers.DynamicCache, "update", rounding):
+        logits = model(torch.tensor([tokens]), use_cache=rounds).logits[0, :-1].float()
     return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()
 
 

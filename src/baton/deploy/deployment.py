@@ -66,7 +66,10 @@ def prepare(
     backend = choose_backend(options.device, options.backend, options.quantization)
     if options.transport == "nixl" and not is_installed("nixl"):
         raise StartupError('--transport nixl needs NIXL: install the extra with pip install ".[nixl]"')
-    model = load_model(model_name, options.weight_type, options.quantization, revision=options.revision)
+    served_tokens = max(own.max_model_len or 0 for own in (options, *own_options))
+    model = load_model(
+        model_name, options.weight_type, options.quantization, revision=options.revision, served_tokens=served_tokens
+    )
     backend.check(model.graph)
     if "state" in model.graph.state_bytes and any(own.speculative_tokens for own in own_options):
         raise StartupError("--speculative-tokens cannot be used with this model: recurrent state cannot be rewound")

@@ -25,7 +25,8 @@ class ClusterEngine(RouterEngine):
     """It reads the model's config and tokenizer, and no weights."""
 
     def __init__(self, model: str, options: Options, secret: bytes, model_name: str) -> None:
-        front = load_front(load_model(model, weights=False, revision=options.revision), options)
+        outline = load_model(model, weights=False, revision=options.revision, served_tokens=options.max_model_len)
+        front = load_front(outline, options)
         super().__init__(front, options, secret, model_name, describe_model(model, options.revision))
         self._secret = secret
         self._context_tokens = front.prompter.context_tokens

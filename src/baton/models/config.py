@@ -60,6 +60,12 @@ class Config:
     def size(self, name: str, default: int | None = None) -> int:
         return self._positive(name, self.get(name, int, default))
 
+    def count(self, name: str, default: int) -> int:
+        """A size that may be 0."""
+        if (value := self.get(name, int, default)) < 0:
+            raise self.error(f"{name} must not be negative, but is {value}")
+        return value
+
     def layer_count(self, name: str = "num_hidden_layers") -> int:
         if (count := self.size(name)) > _MOST_LAYERS:
             raise self.error(f"{name} is {count}; the limit is {_MOST_LAYERS}")
@@ -73,6 +79,24 @@ class Config:
 
     def section(self, name: str) -> Config:
         return Config(self.get(name, dict[str, Any], {}), f"{self._source}: {name}")
+
+    def with_defaults(self, **defaults: Any) -> Config:
+        """A null stays, since it often means something else than the default."""
+        return Config({**defaults, **self.fields}, self._source)
+
+    def replacing(self, **changes: Any) -> Config:
+        return Config({**self.fields, **changes}, self._source)
+
+    def aliased(self, **other_names: str) -> Config:
+        """Where a field is given under its other name, that one counts."""
+        given = {name: self.fields.get(other) for name, other in other_names.items()}
+        return self.replacing(**{name: value for name, value in given.items() if value is not None})
+
+    def expect(self, **only: Any) -> None:
+        """For options of which Baton implements one value."""
+        for name, value in only.items():
+            if self.fields.get(name) not in (None, value):
+                raise self.error(f"{name}={self.fields[name]!r} is not supported, only {value!r}")
 
     def refuse(self, *names: str) -> None:
         """For options that change the model in a way that Baton does not implement."""

@@ -1,37 +1,20 @@
 """From a model's name to its graph. No weight is read until a backend asks for it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from baton.backends.builder import GraphBuilder
 from baton.backends.encoding import DType
-from baton.backends.graph import Graph, Rows
+from baton.backends.graph import Graph
 from baton.backends.weight import Weight
-from baton.models.blocks import ModelBlocks
+from baton.models.blocks.base import ModelBlocks
 from baton.models.checkpoints.checkpoint import Outline
 from baton.models.checkpoints.safetensors import Safetensors
 from baton.models.checkpoints.safetensors_files import read_config
 from baton.models.config import Config, read_json
-from baton.models.families import gemma3, gpt2, granite, llama, mamba2, mistral, qwen
+from baton.models.families.known import family_of
 from baton.models.hub import find_model
-
-# Records a model's ops and returns its logits.
-Family = Callable[[ModelBlocks], Rows]
-
-# By the `model_type` of config.json.
-FAMILIES: dict[str, Family] = {
-    "gemma3": gemma3.gemma3,
-    "gemma3_text": gemma3.gemma3_text,
-    "gpt2": gpt2.gpt2,
-    "granitemoehybrid": granite.granite_hybrid,
-    "llama": llama.llama,
-    "mamba2": mamba2.mamba2,
-    "mistral": mistral.mistral,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-}
 
 
 @dataclass(frozen=True)
@@ -54,30 +37,18 @@ def load_model(
     *,
     weights: bool = True,
     revision: str | None = None,
+    served_tokens: int | None = None,
 ) -> Model:
-    """Without `weights`, none are downloaded or looked for."""
-    folder = find_model(name, lambda folder: _family_of(read_config(folder)), weights=weights, revision=revision)
+    """Without `weights`, none are downloaded or looked for. `served_tokens` is the context that was asked for."""
+    folder = find_model(name, lambda folder: family_of(read_config(folder)), weights=weights, revision=revision)
     config = read_config(folder)
-    family, builder = _family_of(config), GraphBuilder(dtype, quantization)
-    blocks = ModelBlocks(Safetensors(folder, config) if weights else Outline(config), builder)
+    family, builder = family_of(config), GraphBuilder(dtype, quantization)
+    blocks = ModelBlocks(Safetensors(folder, config) if weights else Outline(config), builder, served_tokens)
     graph = builder.finish(family(blocks))
     path = folder / "generation_config.json"
     generation = Config(read_json(path) if path.exists() else {}, str(path))
     eos_token_ids = _eos_token_ids(config) | _eos_token_ids(blocks.config) | _eos_token_ids(generation)
     return Model(folder, graph, builder.weights, blocks.max_length, eos_token_ids, _sampling_defaults(generation))
-
-
-def _family_of(config: Config) -> Family:
-    model_type = config.get("model_type", str)
-    if model_type not in FAMILIES:
-        raise config.error(f"model type {model_type!r} is not supported; supported are {', '.join(FAMILIES)}")
-    if quantization := config.section("quantization_config").fields:
-        method = quantization.get("quant_method", "unknown method")
-        raise config.error(f"quantized checkpoints ({method}) are not supported; use bf16, fp16 or fp32 weights")
-    for architecture in config.get("architectures", list[str], []):
-        if architecture.endswith(("Classification", "QuestionAnswering")):
-            raise config.error(f"{architecture} does not generate text; Baton serves causal language models")
-    return FAMILIES[model_type]
 
 
 def _eos_token_ids(config: Config) -> frozenset[int]:

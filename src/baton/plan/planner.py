@@ -42,7 +42,14 @@ def make_plan(
     workload: Workload,
     targets: Targets,
 ) -> list[Prediction]:
-    model = load_model(model_name, options.weight_type, options.quantization, weights=False, revision=options.revision)
+    model = load_model(
+        model_name,
+        options.weight_type,
+        options.quantization,
+        weights=False,
+        revision=options.revision,
+        served_tokens=options.max_model_len,
+    )
     context = context_tokens(options, model.max_length)
     lengths = [(one.input_length, max(1, one.output_length)) for one in workload.trace]
     lengths = lengths or [(workload.input_tokens, workload.output_tokens)]

@@ -21,6 +21,10 @@ class Checkpoint(ABC):
     def weight(self, name: str, *shape: int) -> Weight:
         """In its stored encoding. Raises StartupError if it is missing or has another shape."""
 
+    def first_name(self, *names: str) -> str:
+        """The name under which a tensor is stored, of several that it may have."""
+        return self.first_prefix("", *names)
+
     def first_prefix(self, name: str, *prefixes: str) -> str:
         """The prefix under which `name` is stored. It depends on which class saved the checkpoint."""
         return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
@@ -37,5 +41,6 @@ class Outline(Checkpoint):
         def read(_: slice) -> Array:
             raise StartupError(f"{name} was not loaded")
 
-        stated = self.config.fields.get("dtype") or self.config.fields.get("torch_dtype")
+        fields = {**self.config.section("text_config").fields, **self.config.fields}
+        stated = fields.get("dtype") or fields.get("torch_dtype")
         return Weight(shape, FLOAT32 if stated == "float32" else BFLOAT16, read)

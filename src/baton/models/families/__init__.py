@@ -1,1 +1,1 @@
-"""One file per family. `models/loader.py` lists them."""
+"""One file per family. `known.py` lists them."""

@@ -1,18 +1,18 @@
 """GPT-2: learned positions, layer norm, and matrices stored as [inputs][outputs]."""
 
 from baton.backends.graph import Activation, Rows
-from baton.models.blocks import ModelBlocks
+from baton.models.blocks.base import ModelBlocks
 
 
 def gpt2(blocks: ModelBlocks) -> Rows:
-    config, graph, weight = blocks.config, blocks.graph, blocks.checkpoint.weight
+    config, graph, weight = blocks.defaults(tie_word_embeddings=True), blocks.graph, blocks.checkpoint.weight
     config.refuse("add_cross_attention")
     width, heads = config.size("n_embd"), config.size("n_head")
     if width % heads:
         raise config.error(f"n_embd={width} cannot be shared among {heads} heads")
     epsilon = config.positive("layer_norm_epsilon", 1e-5)
     activation = blocks.activation("activation_function", "gelu_new")
-    blocks.max_length, blocks.tied_by_default = config.size("n_positions", 1024), True
+    blocks.max_length = config.size("n_positions", 1024)
     root = blocks.checkpoint.first_prefix("wpe.weight", "transformer.", "")
 
     def norm(x: Rows, name: str) -> Rows:
@@ -37,4 +37,4 @@ def gpt2(blocks: ModelBlocks) -> Rows:
         normed = norm(stream, f"{layer}.ln_2")
         inner = linear(normed, f"{layer}.mlp.c_fc", config.size("n_inner", 4 * width), activation)
         linear(inner, f"{layer}.mlp.c_proj", width, add_to=stream)
-    return blocks.logits(norm(graph.select(stream), f"{root}ln_f"), table)
+    return graph.linear(norm(graph.select(stream), f"{root}ln_f"), blocks.head(table))

@@ -1,0 +1,131 @@
+"""Mixtures of experts: how a token's experts are chosen, and the forms in which their matrices are saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from baton.backends.builder import Routes
+from baton.backends.graph import Activation, Rows, Scoring
+from baton.backends.weight import Weight
+from baton.models.blocks.base import ModelBlocks
+from baton.models.blocks.mlp import Mlp
+from baton.models.config import Config
+
+_MOST_EXPERTS = 65_536
+_ROUTER_NAMES = "gate.weight", "router.weight", "router.layer.weight"
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The fields are those of `graph.Route`."""
+
+    experts: int
+    top_k: int
+    scoring: Scoring = "softmax"
+    normalized: bool = True
+    epsilon: float = 1e-20
+    groups: int = 1
+    kept_groups: int = 1
+    # On the sum of the chosen experts.
+    scale: float = 1.0
+    bias_name: str | None = None
+
+    @staticmethod
+    def of(config: Config, count_field: str, top_k_field: str = "num_experts_per_tok") -> Routing:
+        experts, top_k = config.size(count_field), config.size(top_k_field)
+        if experts > _MOST_EXPERTS:
+            raise config.error(f"{count_field} is {experts}; the limit is {_MOST_EXPERTS}")
+        if top_k > experts:
+            raise config.error(f"{top_k_field}={top_k} is more than {count_field}={experts}")
+        return Routing(experts, top_k)
+
+    @staticmethod
+    def grouped(config: Config) -> Routing:
+        """DeepSeek V3's, whose fields several other families have taken over."""
+        routing = replace(
+            Routing.of(config.aliased(n_routed_experts="num_local_experts"), "n_routed_experts"),
+            scoring="sigmoid",
+            normalized=config.get("norm_topk_prob", bool, not config.is_null("norm_topk_prob")),
+            scale=config.positive("routed_scaling_factor", 1.0),
+            bias_name="gate.e_score_correction_bias",
+        )
+        groups, kept = config.size("n_group", 1), config.size("topk_group", 1)
+        size, rest = divmod(routing.experts, groups)
+        if rest:
+            raise config.error(f"{routing.experts} experts cannot be shared among n_group={groups} groups")
+        if kept > groups:
+            raise config.error(f"topk_group={kept} is more than n_group={groups}")
+        if kept == groups:
+            return routing
+        if size < 2:
+            raise config.error(f"n_group={groups} gives groups of one expert, but a group is ranked by its best two")
+        if routing.top_k > kept * size:
+            raise config.error(f"num_experts_per_tok={routing.top_k} is more than topk_group={kept} groups of {size}")
+        return replace(routing, groups=groups, kept_groups=kept)
+
+    def choose(self, blocks: ModelBlocks, logits: Rows, name: str, expert_scales: Weight | None = None) -> Routes:
+        return blocks.graph.route(
+            logits,
+            self.top_k,
+            scoring=self.scoring,
+            bias=blocks.checkpoint.weight(f"{name}.{self.bias_name}", self.experts) if self.bias_name else None,
+            expert_scales=expert_scales,
+            groups=self.groups,
+            kept_groups=self.kept_groups,
+            normalized=self.normalized,
+            epsilon=self.epsilon,
+        )
+
+
+@dataclass(frozen=True)
+class Experts:
+    routing: Routing
+    width: int
+    activation: Activation
+    gated: bool = True
+    # Runs on every token, and its name is within the layer. With a gate, each token decides how much of it to take.
+    shared: Mlp | None = None
+    shared_gate_name: str | None = None
+    # As published. transformers 5 calls some of these "mlp" in memory, and trainers save them so.
+    name: str = "mlp"
+
+    def __call__(self, blocks: ModelBlocks, x: Rows, layer: str, add_to: Rows | None) -> Rows:
+        graph, checkpoint, count = blocks.graph, blocks.checkpoint, self.routing.experts
+        name = checkpoint.first_prefix(".gate.weight", f"{layer}.{self.name}", f"{layer}.mlp")
+        router_name = checkpoint.first_name(*(f"{name}.{one}" for one in _ROUTER_NAMES))
+        deciders = [checkpoint.weight(router_name, count, x.width)]
+        if self.shared_gate_name:
+            deciders.append(checkpoint.weight(f"{name}.{self.shared_gate_name}.weight", 1, x.width))
+        logits, shared_logit = graph.linear(x, Weight.stack(deciders), as_stored=True).split(count, 1)
+        out = self.mix(blocks, x, name, self.routing.choose(blocks, logits, name), add_to)
+        if self.shared and self.shared_gate_name:
+            share = graph.elementwise(shared_logit, activation="sigmoid")
+            graph.weighted_sum(self.shared(blocks, x, layer, None), share, scale=blocks.residual_scale, add_to=out)
+        elif self.shared:
+            self.shared(blocks, x, layer, out)
+        return out
+
+    def mix(self, blocks: ModelBlocks, x: Rows, name: str, routes: Routes, add_to: Rows | None) -> Rows:
+        """The weighted sum of the chosen experts."""
+        graph, (inputs, outputs) = blocks.graph, self._matrices(blocks, name, x.width)
+        inner = graph.bundled_linear(x, inputs, choices=routes.choices, activation=self.activation, gated=self.gated)
+        each = graph.bundled_linear(inner, outputs, choices=routes.choices)
+        return graph.weighted_sum(each, routes.weights, scale=self.routing.scale * blocks.residual_scale, add_to=add_to)
+
+    def _matrices(self, blocks: ModelBlocks, name: str, stream_width: int) -> tuple[Weight, Weight]:
+        checkpoint, count, width = blocks.checkpoint, self.routing.experts, self.width
+
+        def of_each(part: str, *shape: int) -> list[Weight]:
+            return [checkpoint.weight(f"{name}.experts.{index}.{part}.weight", *shape) for index in range(count)]
+
+        def fused(part: str, granite_name: str, *shape: int) -> Weight:
+            stored_name = checkpoint.first_name(f"{name}.experts.{part}", f"{name}.{granite_name}.weight")
+            return checkpoint.weight(stored_name, count, *shape)
+
+        for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
+            if f"{name}.experts.0.{down}.weight" in checkpoint:
+                parts = [of_each(part, width, stream_width) for part in ((gate, up) if self.gated else (up,))]
+                inputs = [Weight.stack(one) for one in zip(*parts, strict=True)]
+                return Weight.bundle(inputs), Weight.bundle(of_each(down, stream_width, width))
+        up, rows = ("gate_up_proj", 2 * width) if self.gated else ("up_proj", width)
+        return fused(up, "input_linear", rows, stream_width), fused("down_proj", "output_linear", stream_width, width)

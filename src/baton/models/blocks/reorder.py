@@ -1,0 +1,31 @@
+"""Other orders of a weight's rows. The values keep their encoding, and only the rows that are asked for are read."""
+
+import numpy as np
+
+from baton.backends.weight import Array, Weight
+
+
+def by_head(weight: Weight, heads: int) -> Weight:
+    """Gives each head's rows an index on a new first axis."""
+    rows, rest = weight.shape[0] // heads, weight.shape[1:]
+
+    def source(some: slice) -> Array:
+        return weight.source(slice(some.start * rows, some.stop * rows)).reshape(-1, rows, *rest)
+
+    return Weight((heads, rows, *rest), weight.encoding, source)
+
+
+def from_each_head(weight: Weight, heads: int, picked: Array) -> Weight:
+    """The `picked` rows of the first head, then those of the second, and so on."""
+
+    def source(some: slice) -> Array:
+        head, place = np.divmod(np.arange(some.start, some.stop), len(picked))
+        return np.asarray(by_head(weight, heads).source(slice(head[0], head[-1] + 1))[head - head[0], picked[place]])
+
+    return Weight((heads * len(picked), *weight.shape[1:]), weight.encoding, source)
+
+
+def split_heads(weight: Weight, heads: int, *widths: int) -> list[Weight]:
+    """Where each head holds parts of these widths, gives each part of all heads."""
+    ends = np.cumsum(widths)
+    return [from_each_head(weight, heads, np.arange(end - width, end)) for width, end in zip(widths, ends, strict=True)]
