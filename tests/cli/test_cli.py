@@ -99,7 +99,3 @@ def test_the_banner_and_flags_for_one_role(tiny):
         assert "longest sequence: 304 tokens, because the cache cannot hold the context of 2,048" in server.log
         server.complete([1] * 100)
         assert [worker["pools"]["full"]["cached"] for worker in workers(server).values()] == [0, 7]
-
-
-def test_speculation_is_refused_where_state_cannot_be_rewound(tiny):
-    assert "--speculative-tokens cannot be used" in failure(tiny("granite"), "--speculative-tokens", 4)

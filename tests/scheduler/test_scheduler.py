@@ -23,7 +23,7 @@ class Bench:
         self.pacer = Pacer(0.1, math.inf)
         self.spec = StateSpec(page_tokens, dict.fromkeys(kinds, 1), window if "window" in kinds else 0)
         self.cache = Cache(self.spec, {"full": full, "window": window_pages, "state": state})
-        self.scheduler = Scheduler(self.cache, 8, step_tokens, self.pacer, 0 if "state" in kinds else drafts)
+        self.scheduler = Scheduler(self.cache, 8, step_tokens, self.pacer, drafts)
         self.memory, self.answers, self.finished = {}, {}, []
 
     def add(self, tokens, output=1):
@@ -234,6 +234,21 @@ def test_chunks_follow_the_measured_cost_only_while_there_are_streams(seconds_pe
     assert 0.07 < duration_s < 0.1
     bench.scheduler.end(stream)
     assert bench.step()[0].length == 200
+
+
+@pytest.mark.parametrize("kinds", [kinds for kinds in MIXES if "state" in kinds])
+def test_drafts_save_as_many_steps_with_recurrent_state_and_leave_its_checkpoints(kinds):
+    bench = Bench(kinds, drafts=6)
+    sequence = bench.add(range(9), output=70)
+    right = [*range(9), *(token.id for token in lone_run(bench.spec, sequence.request))]
+    sequence.drafter.draft = lambda tokens, most: right[len(tokens) : len(tokens) + most]
+    while len(sequence.tokens) == 9:
+        bench.step()
+    for known in range(23, 80, 7):
+        bench.step()
+        assert len(sequence.tokens) == known
+        assert bench.cache.pools["state"].lookup(sequence.keys[(known - 7) // 4 - 1]) is not None
+    assert bench.finished == [sequence]
 
 
 def test_drafts_grow_with_the_match():

@@ -99,6 +99,15 @@ def slots_left_out_of_admission(patch):
     patch(RecurrentState, "fits", lambda *_: True)
 
 
+def drafts_left_in_recurrent_state(patch):
+    patch(RecurrentState, "tentative", lambda *_: 0)
+
+
+def accepted_drafts_never_put_into_recurrent_state(patch):
+    advance = Scheduler._advance
+    patch(Scheduler, "_advance", lambda self, one, span, tokens: advance(self, one, span._replace(tentative=0), tokens))
+
+
 def a_lost_release_is_never_made_up_for(patch):
     patch(Sender, "tick", lambda *_: [])
 
@@ -165,6 +174,8 @@ def a_suspect_is_condemned_without_a_run_alone(patch):
         (a_wait_by_choice_outlasts_its_reason, "was passed|was held up"),
         (history_taken_from_the_remaining_tokens, "failed|wrong token|out of range|no longer holds"),
         (slots_left_out_of_admission, "dictionary is empty"),
+        (drafts_left_in_recurrent_state, "got a wrong token"),
+        (accepted_drafts_never_put_into_recurrent_state, "got a wrong token"),
         (a_lost_release_is_never_made_up_for, "still busy"),
         (an_import_waits_for_ever, "still busy|a lease ran out"),
         (a_step_interrupted_while_some_still_want_it, "got a wrong token"),

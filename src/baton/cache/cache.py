@@ -36,6 +36,9 @@ class KindOfState(Protocol):
     def grow(self, holding: Holding, end: int) -> int:
         """Makes room for a step that ends at `end`, and returns where it can really end."""
 
+    def tentative(self, holding: Holding, end: int, drafts: int) -> int:
+        """How many of the last tokens of a step that ends at `end` are to leave no trace in this state."""
+
     def must_settle(self, end: int) -> bool:
         """Whether a step that ends at `end` has to be applied before the next is planned."""
 
@@ -104,6 +107,9 @@ class Cache:
         for kind in self._kinds:
             end = kind.grow(holding, end)
         return end
+
+    def tentative(self, holding: Holding, end: int, drafts: int) -> int:
+        return max(kind.tentative(holding, end, drafts) for kind in self._kinds)
 
     def advance(self, holding: Holding, previous_length: int, goal: int) -> None:
         while holding.copies:

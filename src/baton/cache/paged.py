@@ -51,6 +51,10 @@ class PagedState:
             ids.append(self.pool.allocate())
         return min(end, (first + len(ids)) * self._spec.page_tokens)
 
+    def tentative(self, holding: Holding, end: int, drafts: int) -> int:
+        # What a wrong draft wrote is simply written over.
+        return 0
+
     def must_settle(self, end: int) -> bool:
         return False
 

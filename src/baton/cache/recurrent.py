@@ -55,6 +55,11 @@ class RecurrentState:
             return holding.length
         return min([end, *holding.checkpoints[:1]])
 
+    def tentative(self, holding: Holding, end: int, drafts: int) -> int:
+        """A draft could not be taken out again. Nor may accepted ones carry the state past a checkpoint's border."""
+        border = (end - drafts) // self._page_tokens * self._page_tokens
+        return end - border if holding.keys and border > max(holding.length, holding.prompt_border) else drafts
+
     def must_settle(self, end: int) -> bool:
         # On a border, the slot may become a checkpoint, which nothing may write to.
         return end % self._page_tokens == 0

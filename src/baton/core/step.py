@@ -59,6 +59,8 @@ class Span(NamedTuple):
     # The sequence's own list of tokens, without the drafts. It does not grow while a step that reads it runs.
     history: list[int] = []  # noqa: RUF012
     constraint: Constraint | None = None
+    # This many of its last tokens leave no trace in recurrent state, so those that stand are computed again.
+    tentative: int = 0
 
     def known_token(self, position: int) -> int | None:
         index = position - self.start

@@ -71,8 +71,6 @@ def prepare(
         model_name, options.weight_type, options.quantization, revision=options.revision, served_tokens=served_tokens
     )
     backend.check(model.graph)
-    if "state" in model.graph.state_bytes and any(own.speculative_tokens for own in own_options):
-        raise StartupError("--speculative-tokens cannot be used with this model: recurrent state cannot be rewound")
     contexts = [context_tokens(own, model.max_length) for own in own_options]
     front = load_front(model, options)
 

@@ -64,8 +64,8 @@ def build_batch(plan: StepPlan) -> Batch:
         for kind, table in span.placement.tables.items():
             tables[kind] = len(pages) // table.ids.itemsize - table.first
             pages += table.ids
-        source, target = span.placement.source_slot, span.placement.target_slot
-        spans += BatchSpan(len(tokens), span.start, span.length, tables["full"], tables["window"], source, target)
+        state = tables["full"], tables["window"], span.placement.source_slot, span.placement.target_slot
+        spans += BatchSpan(len(tokens), span.start, span.length, *state, drafts=span.tentative)
         tokens += span.tokens[: span.length]
         positions += range(span.start, span.start + span.length)
     return Batch(

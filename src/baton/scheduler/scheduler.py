@@ -129,7 +129,7 @@ class Scheduler:
     def requeue(self, sequence: Sequence) -> None:
         """Takes back the state of a sequence that is in no step."""
         del self._active[sequence.id]
-        sequence.first_decode_position = max(sequence.first_decode_position, sequence.computed)
+        sequence.first_decode_position = max(sequence.first_decode_position, len(sequence.tokens) - 1)
         self._release(sequence)
         self.waiting_count += 1
         self._enqueue([sequence])
@@ -148,6 +148,7 @@ class Scheduler:
         # Whatever a newcomer took would be missing to those already short of room.
         if self._give_one_token_each(step, schedule) and not schedule.evicted:
             self._admit(step, schedule)
+        step.complete_streams()
         step.share_among_prompts(self._pacer)
         if self._draft_tokens:
             step.add_drafts(self._draft_tokens)
@@ -305,7 +306,7 @@ class Scheduler:
         self.drafted_tokens += span.drafts
         self.accepted_tokens += span.drafts - void
         # Only verified tokens count as computed, so nothing is published or released on the strength of a draft.
-        sequence.holding.length += span.length - void
+        sequence.holding.length += span.length - max(void, span.tentative)
         self.name_prefixes(sequence, sequence.holding.length)
         self.cache.advance(sequence.holding, span.start, sequence.goal)
         self._fork_if_due(sequence, hold=True)

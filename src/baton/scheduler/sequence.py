@@ -61,6 +61,11 @@ class Sequence:
     def remaining(self) -> int:
         return self.goal - self.computed
 
+    @property
+    def is_stream(self) -> bool:
+        """All that it has left is its last token, and any accepted drafts that recurrent state has yet to take in."""
+        return self.remaining == 1 or self.computed >= self.first_decode_position
+
     def accept(self, tokens: list[Token], drafts: list[int]) -> tuple[list[Token], FinishReason | None]:
         """Returns the tokens that stand. The first wrong draft makes void all that were sampled after it."""
         for index, token in enumerate(tokens):

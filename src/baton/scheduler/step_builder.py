@@ -11,7 +11,7 @@ from baton.scheduler.sequence import Sequence
 class StepBuilder:
     def __init__(self, cache: Cache, budget: int) -> None:
         self.budget = budget
-        # Those with more than one token to compute. The others are streams.
+        # Those that are not streams.
         self.prompts: list[Sequence] = []
         self._cache = cache
         self._ends: dict[Sequence, int] = {}
@@ -31,11 +31,17 @@ class StepBuilder:
         limit = limit or sequence.fork_at or sequence.goal
         end = self._cache.grow(sequence.holding, min(limit, start + min(most_tokens, self.budget)))
         if end > start:
-            if sequence not in self._ends and sequence.remaining > 1:
+            if sequence not in self._ends and not sequence.is_stream:
                 self.prompts.append(sequence)
             self._ends[sequence] = end
             self.budget -= end - start
         return end - start
+
+    def complete_streams(self) -> None:
+        """A stream gets its next token only from a span that has all those before it."""
+        for sequence in self._ends:
+            if sequence.remaining > 1 and sequence.is_stream:
+                self.extend(sequence, sequence.remaining)
 
     def share_among_prompts(self, pacer: Pacer) -> None:
         """Half goes to the oldest, so that it cannot starve, and the rest to those that are nearest their end."""
@@ -43,7 +49,7 @@ class StepBuilder:
             return
         allowance = math.inf
         # An export's last token is no stream: nobody is waiting for it in rhythm.
-        if any(sequence.remaining == 1 and not sequence.yields_snapshot for sequence in self._ends):
+        if any(sequence.is_stream and not sequence.yields_snapshot for sequence in self._ends):
             allowance = pacer.prefill_allowance(sum(map(pacer.token_work, self._ends.values())))
         turns = [(min(self.prompts), 0.5), *((prompt, 1) for prompt in sorted(self.prompts, key=_nearness))]
         for prompt, share in turns:
@@ -53,7 +59,7 @@ class StepBuilder:
     def add_drafts(self, most_tokens: int) -> None:
         """Drafts get only what prompts have left, in tokens and in pages."""
         for sequence, end in list(self._ends.items()):
-            if sequence.remaining == 1 and sequence.report_from == end == len(sequence.tokens):
+            if sequence.is_stream and sequence.report_from == end == len(sequence.tokens):
                 drafts = sequence.drafter.draft(sequence.tokens, most_tokens)
                 self._drafts[sequence] = drafts[: self.extend(sequence, len(drafts), sequence.request.max_length - 1)]
 
@@ -64,9 +70,19 @@ class StepBuilder:
         assert sequence.holding
         start, drafts = sequence.holding.length, self._drafts.get(sequence, [])
         tokens, placement = sequence.tokens[start : end + 1] + drafts, self._cache.placement(sequence.holding)
-        name, length, sampling, constraint = sequence.id, end - start, sequence.request.sampling, sequence.constraint
-        report_from, history = sequence.report_from, sequence.tokens
-        return Span(name, start, length, tokens, placement, report_from, sampling, len(drafts), history, constraint)
+        return Span(
+            sequence.id,
+            start,
+            end - start,
+            tokens,
+            placement,
+            sequence.report_from,
+            sequence.request.sampling,
+            drafts=len(drafts),
+            history=sequence.tokens,
+            constraint=sequence.constraint,
+            tentative=self._cache.tentative(sequence.holding, end, len(drafts)),
+        )
 
 
 def _nearness(prompt: Sequence) -> tuple[int, int]:

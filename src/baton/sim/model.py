@@ -63,6 +63,7 @@ def run_step(spec: StateSpec, memory: Memory, plan: StepPlan) -> StepResult:
 def _run_span(spec: StateSpec, memory: Memory, span: Span) -> list[Token]:
     tables, source_slot, target_slot, _ = span.placement
     assert bool(span.constraint) == bool(span.sampling.shaping), f"{span.sequence_id} runs without its grammar"
+    assert span.tentative < span.length, f"{span.sequence_id} keeps nothing of its span"
 
     def page(kind: Kind, position: int) -> list[int]:
         index = position // spec.page_tokens - tables[kind].first
@@ -80,11 +81,11 @@ def _run_span(spec: StateSpec, memory: Memory, span: Span) -> list[Token]:
         position, history = span.start + offset, _history(spec, span.tokens[offset], seen)
         for kind, cells in seen.items():
             cells.append(history)
-            if kind == "state":
+            if kind != "state":
+                page(kind, position)[position % spec.page_tokens] = history
+            elif offset < span.length - span.tentative:
                 assert target_slot >= 0, f"{span.sequence_id} has no slot to write to"
                 memory[kind, target_slot] = [history]
-            else:
-                page(kind, position)[position % spec.page_tokens] = history
         if position + 1 >= span.report_from:
             reported.append(_next_token(history, span.sampling, span.known_token(position + 1)))
     return reported

@@ -111,7 +111,7 @@ def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
         deferred_cancel=random.random() < 0.1,
         target_step_s=random.choice([0.01, 0.25]),
         tokens_per_doubling=random.choice([10, 1000]),
-        speculative_tokens=0 if "state" in spec.unit_bytes else random.choice([0, 1, 5]),
+        speculative_tokens=random.choice([0, 1, 5]),
     )
 
 
