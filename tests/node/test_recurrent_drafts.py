@@ -3,7 +3,6 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 
@@ -24,10 +23,7 @@ def case(request, tiny, plants):
     """An engine that speculates, with too few pages for all prompts at once, and the answers of one that does not."""
     with LLM(tiny(request.param), enable_prefix_caching=False) as llm:
         plain = answers(llm, PROMPTS)
-    with (
-        mock.patch.dict(os.environ, plants.env),
-        LLM(tiny(request.param), speculative_tokens=6, kv_cache_tokens=256, **HANDOFF) as llm,
-    ):
+    with plants.in_workers(), LLM(tiny(request.param), speculative_tokens=6, kv_cache_tokens=256, **HANDOFF) as llm:
         yield llm, plain
 
 

@@ -1,7 +1,10 @@
 """The test's side of `plants/sitecustomize.py`."""
 
+import contextlib
 import os
 from pathlib import Path
+
+import pytest
 
 from support.engines import wait_until
 
@@ -13,6 +16,14 @@ class Plants:
         self._folder = folder
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent / "plants"), os.environ.get("PYTHONPATH")]))
         self.env = {**os.environ, "PYTHONPATH": path, "BATON_TEST_PLANTS": str(folder)}
+
+    @contextlib.contextmanager
+    def in_workers(self):
+        """For the workers of an engine in this process, which get its import path."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(Path(__file__).parent / "plants")
+            patch.setenv("BATON_TEST_PLANTS", str(self._folder))
+            yield
 
     def turn_on(self, name):
         (self._folder / name).touch()
