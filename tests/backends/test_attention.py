@@ -1,6 +1,5 @@
 """Attention over pages: with heads of keys and values, or with one latent."""
 
-
 import numpy as np
 import pytest
 

@@ -1,6 +1,5 @@
 """Choosing experts, the products with the chosen ones, and their sum."""
 
-
 import numpy as np
 import pytest
 

@@ -1,6 +1,5 @@
 """The native kernels' products in 8 bits, against the same roundings in numpy."""
 
-
 import numpy as np
 import pytest
 

@@ -1,6 +1,5 @@
 """The ops that carry state from token to token in a slot."""
 
-
 import numpy as np
 import pytest
 

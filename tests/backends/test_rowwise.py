@@ -1,6 +1,5 @@
 """The ops that need only their own row."""
 
-
 import numpy as np
 import pytest
 

@@ -53,6 +53,13 @@ def test_pools_are_no_larger_than_their_sequences_could_fill():
     assert size_pools(HYBRID, [(Options(max_num_seqs=2), 160)], 0, 10**12) == [{"full": 20, "state": 8}]
 
 
+@pytest.mark.parametrize(("budget_mib", "slots"), [(220, 1), (620, 3), (900, 4), (3000, 10)])
+def test_large_slots_may_take_more_than_their_share_until_one_conversation_has_enough(budget_mib, slots):
+    spec = StateSpec(16, {"full": MIB, "state": 150 * MIB})
+    (pools,) = size_pools(spec, [(Options(), 8192)], 0, (128 + 2 * budget_mib) * MIB)
+    assert pools == {"state": slots, "full": budget_mib - 150 * slots}
+
+
 def test_a_model_that_does_not_fit_is_refused():
     with pytest.raises(StartupError, match=r"needs 2\.1 GiB of memory, but only 1\.0 GiB"):
         size_pools(HYBRID, [(Options(), 8192)], 2048 * MIB, 1024 * MIB)

@@ -149,13 +149,14 @@ def test_pages_that_left_the_window_stay_reusable():
 
 
 def test_a_hit_is_a_length_that_every_kind_accepts():
-    """The window could resume at 20 and the recurrent state at 40, but only 12 suits both."""
+    """The window could resume at 20 and the recurrent state at 28 or 40, but only 12 suits both."""
     bench = Bench(["window", "state"])
     bench.hit(range(13))
     longer = bench.add(range(41))
     bench.drain()
     windows = bench.cache.pools["window"]
-    windows.unpublish(windows.lookup(longer.keys[9]))
+    for page in (6, 9):
+        windows.unpublish(windows.lookup(longer.keys[page]))
     assert bench.hit(range(42)) == 12
 
 
@@ -163,9 +164,42 @@ def test_recurrent_state_is_saved_at_the_ends_and_at_branch_points_only():
     bench, system = Bench(["state"]), list(range(100, 142))
     first = bench.add([*system, *range(20)], output=30)
     bench.drain()
-    assert bench.cache.pools["state"].cached == 2
+    assert bench.cache.pools["state"].cached == 3
     assert bench.hit([*first.tokens, 1, 2, 3]) == 88
     assert [bench.hit([*system, *[question] * 20]) for question in (7, 8, 9)] == [0, 40, 40]
+
+
+@pytest.mark.parametrize("kinds", MIXES)
+@pytest.mark.parametrize("drafts", [0, 5])
+@pytest.mark.parametrize("dropped", [1, 4, 12])
+def test_the_next_turn_hits_without_the_prompts_end_and_a_long_answer(kinds, drafts, dropped):
+    for length in range(40, 44):
+        bench = Bench(kinds, window_pages=14, state=3, drafts=drafts)
+        bench.hit(range(length), output=200)
+        assert bench.hit([*range(length - dropped), *[99] * 20]) > length - 12 - 4
+
+
+@pytest.mark.parametrize("kinds", MIXES)
+def test_the_next_turn_hits_at_the_end_of_an_answer_that_it_keeps(kinds):
+    for output in range(200, 204):
+        bench = Bench(kinds, window_pages=14, state=3)
+        first = bench.add(range(40), output)
+        bench.drain()
+        assert bench.hit([*first.tokens, 99]) >= 40 + output - 4
+
+
+@pytest.mark.parametrize("kind", ["state", "window"])
+def test_what_the_next_turn_needs_is_as_young_as_the_answers_end(kind):
+    bench = Bench([kind])
+    bench.add(range(40), output=40)
+    while bench.scheduler.generated_tokens < 20:
+        bench.step()
+    bench.hit([7] * 22)
+    pool = bench.cache.pools[kind]
+    taken = [pool.allocate() for _ in range(pool.total - 2)]
+    for unit in taken:
+        pool.release(unit)
+    assert bench.hit([*range(36), *[99] * 20]) == 28
 
 
 def test_a_lack_of_slots_delays_admission_only():

@@ -51,6 +51,9 @@ class KindOfState(Protocol):
     def advance(self, holding: Holding, previous_length: int, goal: int) -> None:
         """Publishes what has just become final, and releases what is no longer live."""
 
+    def keys_at_turn(self, holding: Holding) -> list[Key]:
+        """Of what resuming at the turn's border needs, the parts that a sequence lets go before it ends."""
+
 
 class Cache:
     def __init__(self, spec: StateSpec, pool_sizes: Mapping[Kind, int], prefix_caching: bool = True) -> None:
@@ -137,6 +140,12 @@ class Cache:
     def release(self, hold: Holding | Pin) -> None:
         for kind, unit in hold.held():
             self.pools[kind].release(unit)
+
+    def renew_turn(self, holding: Holding) -> None:
+        """As a sequence ends: what its next turn needs counts as just used, however long the answer took."""
+        for kind in self._kinds:
+            for key in kind.keys_at_turn(holding):
+                kind.pool.requeue(key, evict_last=True)
 
     def audit(self, holds: Iterable[Holding | Pin]) -> None:
         """Raises AssertionError unless `holds` account for everything that is held."""

@@ -19,6 +19,8 @@ class Holding:
     length: int
     # The last border before the prompt's end.
     prompt_border: int
+    # Where a conversation's next turn resumes if its history differs from this prompt's end and this answer.
+    turn_border: int = 0
     tables: dict[Kind, PageTable] = field(default_factory=dict)
     # The recurrent state at `length`, and where the next step writes. -1 is the zero state, and not yet chosen.
     slot: int = -1

@@ -74,6 +74,7 @@ class PagedState:
             self.pool.publish(ids[index - first], holding.keys[index])
         if self._kind == "full":
             return
+        self._spend_answer(holding, previous_length)
         wanted = self._working_set(holding.length, goal)
         if wanted.start > first:
             for page in ids[: wanted.start - first]:
@@ -81,6 +82,18 @@ class PagedState:
             holding.tables[self._kind] = PageTable(wanted.start, ids[wanted.start - first :])
             # Taken back at once, so that a prefill never loses to another sequence the room that it was admitted with.
             self.grow(holding, wanted.stop * page_tokens)
+
+    def keys_at_turn(self, holding: Holding) -> list[Key]:
+        live = self._spec.live_pages(self._kind, holding.turn_border)
+        return holding.keys[live.start : live.stop] if self._kind == "window" else []
+
+    def _spend_answer(self, holding: Holding, previous_length: int) -> None:
+        """Nobody resumes from the middle of an answer, so a long one recycles its own pages and not its prompt's."""
+        spec = self._spec
+        start = spec.live_pages(self._kind, spec.turn_border(previous_length)).start
+        stop = spec.live_pages(self._kind, spec.turn_border(holding.length)).start
+        for key in holding.keys[max(start, holding.prompt_border // spec.page_tokens) : stop]:
+            self.pool.requeue(key, evict_last=False)
 
     def _working_set(self, length: int, goal: int) -> range:
         """The pages with which a sequence can go from `length` to `goal` tokens, whatever else runs."""

@@ -18,7 +18,7 @@ _SEEN_KEYS = 65_536
 class RecurrentState:
     def __init__(self, spec: StateSpec, pool: Pool) -> None:
         self.pool, self.scarcity = pool, 2
-        self._page_tokens = spec.page_tokens
+        self._spec, self._page_tokens = spec, spec.page_tokens
         self._seen: OrderedDict[Key, None] = OrderedDict()
 
     def resumable(self, keys: list[Key]) -> list[bool]:
@@ -44,7 +44,7 @@ class RecurrentState:
             assert checkpoint is not None
             holding.slot = self.pool.share(checkpoint)
         if holding.keys:
-            borders = {branch_border, holding.prompt_border}
+            borders = {branch_border, holding.turn_border, holding.prompt_border}
             holding.checkpoints = sorted(border for border in borders if border > holding.length)
         if goal > holding.length:
             self._choose_target(holding)
@@ -57,7 +57,7 @@ class RecurrentState:
 
     def tentative(self, holding: Holding, end: int, drafts: int) -> int:
         """A draft could not be taken out again. Nor may accepted ones carry the state past a checkpoint's border."""
-        border = (end - drafts) // self._page_tokens * self._page_tokens
+        border = self._spec.last_border(end - drafts)
         return end - border if holding.keys and border > max(holding.length, holding.prompt_border) else drafts
 
     def must_settle(self, end: int) -> bool:
@@ -88,6 +88,10 @@ class RecurrentState:
                 self.pool.unpublish(outdated)
             holding.rolling_key = key if self.pool.publish(holding.slot, key) else None
 
+    def keys_at_turn(self, holding: Holding) -> list[Key]:
+        pages = holding.turn_border // self._page_tokens
+        return holding.keys[pages - 1 : pages] if pages else []
+
     def _choose_target(self, holding: Holding) -> bool:
         alone = self.pool.holds(holding.slot) == 1
         if alone and self.pool.is_published(holding.slot) and not self.pool.available:
@@ -95,6 +99,9 @@ class RecurrentState:
         if alone and not self.pool.is_published(holding.slot):
             holding.target_slot = holding.slot
         elif self.pool.available:
+            # Of a sequence's checkpoints, this one is the surest to be used.
+            for key in self.keys_at_turn(holding):
+                self.pool.requeue(key, evict_last=True)
             holding.target_slot = self.pool.allocate()
         return holding.target_slot >= 0
 

@@ -10,6 +10,10 @@ Kind = Literal["full", "window", "state"]
 # A page by its kind and its index in the sequence. The recurrent slot is ("state", 0).
 Unit = tuple[Kind, int]
 
+# A chat template may end a prompt with tokens that the next turn's history drops, such as an empty <think> block. That
+# one takes 4 tokens with its model's own tokenizer, and 9 where the tags are plain text.
+_DROPPED_TOKENS = 12
+
 
 class StateSpec(Struct, frozen=True):
     page_tokens: int
@@ -19,6 +23,13 @@ class StateSpec(Struct, frozen=True):
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
+
+    def last_border(self, tokens: int) -> int:
+        return max(0, tokens) // self.page_tokens * self.page_tokens
+
+    def turn_border(self, tokens: int) -> int:
+        """The last border that a conversation's next turn is sure to share with so many tokens."""
+        return self.last_border(tokens - _DROPPED_TOKENS)
 
     def live_pages(self, kind: Kind, length: int) -> range:
         """The pages that token number `length` attends to, of those that the tokens before it wrote."""

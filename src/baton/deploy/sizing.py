@@ -14,8 +14,10 @@ from baton.deploy import host
 from baton.deploy.options import Options
 
 DEFAULT_CONTEXT_TOKENS = 32_768
-# One to run in, and checkpoints at a branch point, the prompt's end and the sequence's end.
+# One to run in, and checkpoints for the next turn, at the prompt's end and at the sequence's end.
 _SLOTS_PER_SEQUENCE = 4
+# Of the pools' memory, what one sequence's slots may take where an equal share is too little.
+_MOST_FOR_FIRST_SLOTS = 0.75
 _logger = logging.getLogger("baton")
 
 
@@ -146,6 +148,12 @@ def _fit(spec: StateSpec, asked: dict[Kind, int], sequences: int, context: int, 
         for kind in spec.unit_bytes
         if kind not in asked
     }
+    if "state" in useful:
+        # A slot can be as large as thousands of tokens, and with too few, no conversation hits the cache.
+        slot_bytes = spec.unit_bytes["state"]
+        slots = min(_SLOTS_PER_SEQUENCE, int(_MOST_FOR_FIRST_SLOTS * budget_bytes) // slot_bytes)
+        if slots * slot_bytes > budget_bytes // len(useful):
+            return _fit(spec, asked | {"state": slots}, sequences, context, budget_bytes - slots * slot_bytes)
     sizes = dict(asked)
     for index, kind in enumerate(sorted(useful, key=lambda kind: useful[kind] * spec.unit_bytes[kind])):
         sizes[kind] = min(useful[kind], budget_bytes // (len(useful) - index) // spec.unit_bytes[kind])

@@ -253,9 +253,9 @@ class Scheduler:
             if not imported and (deferral := self._deferral(sequence, hit, hit_limit, step)):
                 self._deferred[heapq.heappop(self._waiting)] = deferral
                 continue
-            prompt_border = snapshot_length - snapshot_length % self.cache.spec.page_tokens
-            length = snapshot_length if imported else hit
-            holding = Holding(sequence.id, sequence.keys, length, prompt_border, origin=origin)
+            spec, length = self.cache.spec, snapshot_length if imported else hit
+            borders = spec.last_border(snapshot_length), spec.turn_border(len(sequence.request.tokens))
+            holding = Holding(sequence.id, sequence.keys, length, *borders, origin=origin)
             missing = self.cache.open(holding, sequence.goal, imported)
             if missing is None:
                 # While others run, room will come free by itself.
@@ -336,4 +336,5 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if sequence.holding:
             self.cache.release(sequence.holding)
+            self.cache.renew_turn(sequence.holding)
             sequence.holding = None
