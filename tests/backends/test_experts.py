@@ -11,12 +11,12 @@ from support.kernels import (
     activated,
     assert_same,
     check,
+    factors,
     gated_by,
     is_interpreted,
     normal,
     run,
     sigmoid,
-    stored_as,
 )
 
 pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
@@ -101,10 +101,8 @@ def bundled(x, matrices, biases, choices):
 def check_bundle(kernels, choices, count, inputs, outputs, dtype="float32", activation="none", shared_input=True):
     (rows, parts), gated = choices.shape, activation in ("silu", "clamped_swiglu")
     x, biases = normal(rows, 1 if shared_input else parts, inputs), normal(count, outputs)
-    # The Triton kernels round a product's input to the type of its matrix.
-    x = stored_as(dtype, x)[1] if kernels == "triton" else x
-    weight, matrices = stored_as(dtype, normal(count, outputs, inputs, seed=1, scale=inputs**-0.5))
-    expected = (gated_by if gated else activated)(activation, bundled(x, matrices, biases, choices))
+    weight, rounded, matrices = factors(kernels, dtype, x, normal(count, outputs, inputs, seed=1, scale=inputs**-0.5))
+    expected = (gated_by if gated else activated)(activation, bundled(rounded, matrices, biases, choices))
 
     def ops(g, rows):
         values, chosen = rows.split(x[0].size, parts)

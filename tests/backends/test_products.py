@@ -7,7 +7,7 @@ import pytest
 
 from baton.backends.weight import NUMPY_TYPES, Weight
 from support.executors import ALL_KERNELS
-from support.kernels import LIMIT, activated, check, gated_by, normal, run, stored_as
+from support.kernels import LIMIT, activated, check, factors, gated_by, normal, run
 
 pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
 
@@ -16,10 +16,8 @@ pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (23, 37, 75), (230, 900, 64)])
 def test_linear(kernels, dtype, rows, inputs, outputs):
     x, bias = normal(rows, inputs), normal(outputs)
-    # The Triton kernels round a product's input to the type of its matrix.
-    x = stored_as(dtype, x)[1] if kernels == "triton" else x
-    weight, matrix = stored_as(dtype, normal(outputs, inputs, seed=1, scale=inputs**-0.5))
-    expected = x.astype(float) @ matrix.astype(float).T + bias
+    weight, rounded, matrix = factors(kernels, dtype, x, normal(outputs, inputs, seed=1, scale=inputs**-0.5))
+    expected = rounded @ matrix.T + bias
     check(kernels, x, lambda g, rows: g.linear(rows, weight, Weight.constant(bias)), expected)
 
 

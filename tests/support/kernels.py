@@ -30,6 +30,30 @@ def stored_as(dtype, values):
     return Weight(values.shape, ENCODINGS[dtype], stored.__getitem__), rounded_values
 
 
+def in_int16(values, weights):
+    """Each block of 128 along the last axis, as the x86 kernels round it."""
+    blocks = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % 128)])
+    blocks = blocks.reshape(*values.shape[:-1], -1, 128)
+    squares = blocks * blocks
+    while squares.shape[-1] > 1:
+        squares = np.add(*np.split(squares, 2, -1))
+    lengths = np.sqrt(squares + 1e-30)
+    scales = np.maximum(lengths / 65500, np.abs(blocks).max(-1, keepdims=True) / 32767)
+    scales = np.exp2(np.ceil(np.log2((lengths / 32750).astype(float)))) if weights else scales
+    rounded = np.rint(blocks * (1 / scales)) * scales.astype(float)
+    return rounded.reshape(*values.shape[:-1], -1)[..., : values.shape[-1]]
+
+
+def factors(kernels, dtype, x, matrix):
+    """The weight, and the two sides of a product as these kernels round them."""
+    weight, matrix = stored_as(dtype, matrix)
+    if kernels == "triton":
+        x = stored_as(dtype, x)[1]
+    elif dtype != "float32" and kernels.startswith(("avx", "baseline")):
+        x, matrix = in_int16(x, weights=False), in_int16(matrix, weights=True)
+    return weight, x.astype(float), matrix.astype(float)
+
+
 def normal(*shape, seed=0, scale=1.0):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(np.float32)
 

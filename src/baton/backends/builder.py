@@ -2,11 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec.structs import replace
-
 from baton.backends import graph as ops
 from baton.backends.encoding import ENCODINGS, FLOAT32, DType
-from baton.backends.graph import Activation, Graph, Op, Rows, Scoring, WeightId, WeightSpec
+from baton.backends.graph import Activation, Graph, Op, Rows, Scoring, Use, WeightId, WeightSpec
 from baton.backends.state import LayerState, StateBytes, declare_state
 from baton.backends.weight import Weight
 from baton.core.state import Kind
@@ -47,7 +45,7 @@ class GraphBuilder:
         self, table: Weight, *, scale: float = 1.0, by_position: bool = False, add_to: Rows | None = None
     ) -> Rows:
         out = add_to or self._rows(table.shape[1])
-        return self._add(ops.Embed(out, self._id(table, "matrix"), by_position, add_to is not None, scale))
+        return self._add(ops.Embed(out, self._id(table, "table"), by_position, add_to is not None, scale))
 
     def norm(
         self,
@@ -218,7 +216,7 @@ class GraphBuilder:
         self._buffer_widths.append(width)
         return Rows(len(self._buffer_widths) - 1, 0, width)
 
-    def _id(self, weight: Weight, use: Literal["matrix", "gated", "plain"] = "plain") -> WeightId:
+    def _id(self, weight: Weight, use: Use = "plain") -> WeightId:
         if weight not in self._ids:
             self._ids[weight] = WeightId(len(self.weights))
             self.weights.append(weight)
@@ -227,9 +225,10 @@ class GraphBuilder:
         return self._ids[weight]
 
     def _product_id(self, matrix: Weight, gated: bool, as_stored: bool = False) -> WeightId:
-        index = self._id(matrix, "gated" if gated else "matrix")
-        if encoding := matrix.encoding if as_stored else self._product_encoding:
-            self._specs[index] = replace(self._specs[index], encoding=encoding)
+        use: Use = "gated" if gated else "matrix"
+        index = self._id(matrix, use)
+        encoding = matrix.encoding if as_stored else self._product_encoding or self._specs[index].encoding
+        self._specs[index] = WeightSpec(matrix.shape, encoding, use)
         return index
 
     def _optional_id(self, weight: Weight | None) -> WeightId | None:

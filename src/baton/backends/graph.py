@@ -18,6 +18,7 @@ from baton.core.state import Kind, StateSpec
 # relu2 is max(x, 0)^2. Two take their op's `limit`: soft_cap is limit * tanh(x / limit), and clamped_swiglu, which is
 # only for gated matrices, is g * sigmoid(1.702 * g) * (u + 1), with g = min(gate, limit) and u = up within ±limit.
 Activation = Literal["none", "silu", "gelu_tanh", "relu2", "sigmoid", "soft_cap", "clamped_swiglu"]
+Use = Literal["matrix", "gated", "table", "plain"]
 Scoring = Literal["softmax", "sigmoid"]
 
 # An index into `Graph.weights`.
@@ -40,8 +41,8 @@ class WeightSpec(Struct, frozen=True):
     shape: tuple[int, ...]
     encoding: Encoding
     # A matrix is [outputs][inputs], and a gated one has its gate's rows before its up rows. A third axis, in front,
-    # makes a bundle of matrices. The rest stay in fp32.
-    use: Literal["matrix", "gated", "plain"]
+    # makes a bundle of matrices. A table is a matrix that is only looked up. The rest stay in fp32.
+    use: Use
 
     @property
     def size_bytes(self) -> int:

@@ -36,7 +36,7 @@ def _matrix(spec: WeightSpec, memory: Array) -> SimpleNamespace:
     """The fields of `Matrix` in native/ops.h."""
     gated, (count, rows, inputs) = spec.use == "gated", (1, *spec.shape)[-3:]
     sizes = {"count": count, "outputs": rows // 2 if gated else rows, "inputs": inputs}
-    return SimpleNamespace(data=memory, type=spec.encoding.name, gated=gated, **sizes)
+    return SimpleNamespace(data=memory, type=spec.encoding.name, gated=gated, multiplied=spec.use != "table", **sizes)
 
 
 class _PackedLayout(WeightLayout):

@@ -121,7 +121,7 @@ class Field {
   }
   operator Matrix() const {
     const nb::handle from = value_;
-    return {FIELD(data), FIELD(type), FIELD(outputs), FIELD(inputs), FIELD(gated), FIELD(count)};
+    return {FIELD(data), FIELD(type), FIELD(outputs), FIELD(inputs), FIELD(gated), FIELD(count), FIELD(multiplied)};
   }
   operator std::byte*() const { return reinterpret_cast<std::byte*>(const_cast<uint8_t*>(array<Bytes>().data())); }
   operator WeightType() const { return kEncodings.at(nb::cast<std::string>(value_)); }

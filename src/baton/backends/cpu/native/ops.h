@@ -32,6 +32,8 @@ struct Matrix {
   bool gated;
   // The matrices of a bundle lie end to end.
   int count;
+  // Otherwise its rows are only looked up.
+  bool multiplied;
 };
 
 // One layer's share of every page or slot of a pool.

@@ -1,20 +1,16 @@
-// Products in 8 bits, with a scale for each block of inputs: one per output for weights, one per row for activations.
+// Weights and activations in 8 bits.
 //
 // Activations carry outliers, which would leave the rest of their block few bits. So both sides of a block first go
 // through the same Hadamard transform, which spreads an outlier over the block and leaves the product as it was.
-// A block's sum is exact, so its order does not matter.
 #pragma once
 
-#include <bit>
 #include <cmath>
-#include <vector>
 
-#include "product.h"
-#include "tile.h"
+#include "integer.h"
 
 namespace baton::BATON_ISA {
 
-constexpr int kBlockInputs = 64, kBlockVectors = kBlockInputs / kLanes, kBlockQuads = kBlockInputs / 4;
+constexpr int kBlockInputs = 64, kBlockVectors = kBlockInputs / kLanes;
 // The first rounds to 127. Below the second, a reciprocal could overflow.
 constexpr float kLargestByte = 127.49f, kTinyScale = 1e-36f;
 
@@ -87,23 +83,26 @@ struct Rotated {
   }
 };
 
-// A panel is a run of blocks. Each has its bf16 scales, and then its weights as [input / 4][output][input % 4].
-struct Int8 {
-  static constexpr int kScaleBytes = 2 * kPanelWidth, kQuadBytes = 4 * kPanelWidth;
-  static constexpr int kBlockBytes = kScaleBytes + kBlockInputs * kPanelWidth;
+struct Int8 : IntegerFormat<uint8_t, kBlockInputs, kBlockInputs> {
+  static constexpr int kBias = kWeightBias;
 
-  static int blocks(const Matrix& matrix) { return ceil_div(matrix.inputs, kBlockInputs); }
-  static ptrdiff_t panel_bytes(const Matrix& matrix) { return ptrdiff_t{blocks(matrix)} * kBlockBytes; }
+  static Ints add_products(Ints sums, Ints weights, Ints inputs) { return add_quad_products(sums, weights, inputs); }
+
+  static void round_inputs(const float* values, int count, Block& rounded) {
+    const Rotated block(values, count);
+    // Two neighbours then add up to 128 at most, once rounded.
+    rounded.scale = block.largest_magnitude<true>() / kLargestByte;
+    rounded.correction = -kBias * block.round(rounded.scale, 0, rounded.words);
+  }
 
   // `source` is one output's weights in fp32.
   static void write_output(const Matrix& matrix, std::byte* panel, int vector, int lane, const std::byte* source) {
     for (int first = 0; first < matrix.inputs; first += kBlockInputs, panel += kBlockBytes) {
       const Rotated block(reinterpret_cast<const float*>(source) + first, matrix.inputs - first);
       const uint16_t scale_bits = best_scale(block);
-      reinterpret_cast<uint16_t*>(panel)[BFloat16::place(vector, lane)] = scale_bits;
       uint8_t bytes[kBlockInputs];
-      block.round(step_size(scale_bits), kWeightBias, bytes);
-      for (int k = 0; k < kBlockInputs; k += 4) std::memcpy(panel + offset(k, vector, lane), bytes + k, 4);
+      block.round(step_size(scale_bits), kBias, bytes);
+      write_block(panel, vector, lane, scale_bits, bytes, kBlockWords);
     }
   }
 
@@ -111,20 +110,16 @@ struct Int8 {
   static void read_output(const Matrix& matrix, const std::byte* panel, int vector, int lane, Take take) {
     for (int first = 0; first < matrix.inputs; first += kBlockInputs, panel += kBlockBytes) {
       float stored[kBlockInputs];
-      for (int k = 0; k < kBlockInputs; ++k)
-        stored[k] = static_cast<int8_t>(static_cast<int>(panel[offset(k, vector, lane)]) - kWeightBias);
+      for (int k = 0; k < kBlockInputs; ++k) stored[k] = static_cast<int8_t>(weight_of(panel, k, vector, lane) - kBias);
       const Rotated block(stored, kBlockInputs);
-      Vec scales[2];
-      BFloat16::load_pair(reinterpret_cast<const uint16_t*>(panel), scales);
+      const float scale = scale_of(panel, vector, lane);
       for (int k = 0; k < std::min(kBlockInputs, matrix.inputs - first); ++k)
-        take(first + k, block.vectors[k / kLanes][k % kLanes] * scales[vector][lane]);
+        take(first + k, block.vectors[k / kLanes][k % kLanes] * scale);
     }
   }
 
   // The stored scale also undoes the gain of the two transforms.
-  static float step_size(uint16_t scale_bits) {
-    return std::bit_cast<float>(uint32_t{scale_bits} << 16) * kBlockInputs;
-  }
+  static float step_size(uint16_t scale_bits) { return from_bfloat16(scale_bits) * kBlockInputs; }
 
   // Of the four smallest scales that fit, the one that the weights lie closest to multiples of.
   static uint16_t best_scale(const Rotated& block) {
@@ -135,86 +130,6 @@ struct Int8 {
     for (int i = 0; i < 4; ++i) errors[i] = block.rounding_error(step_size(smallest + i));
     return smallest + (std::min_element(errors, errors + 4) - errors);
   }
-
-  static int offset(int input, int vector, int lane) {
-    return kScaleBytes + input / 4 * kQuadBytes + (vector * kLanes + lane) * 4 + input % 4;
-  }
 };
-
-struct RoundedBlock {
-  int32_t quads[kBlockQuads];
-  // Takes the weights' bias back out of a sum.
-  int32_t correction;
-  float scale;
-};
-
-// The inputs of one product.
-class RoundedRows {
- public:
-  RoundedRows(const Product& op, int rows, ThreadPool& pool)
-      : parts_(op.input_parts()), part_blocks_(Int8::blocks(op.matrix)) {
-    thread_local std::vector<RoundedBlock> blocks;
-    blocks.resize(std::max(blocks.size(), static_cast<size_t>(rows) * parts_ * part_blocks_));
-    blocks_ = blocks.data();
-    const int inputs = op.matrix.inputs;
-    for_rows(rows, pool, [&](int row) {
-      for (int part = 0; part < parts_; ++part) {
-        RoundedBlock* rounded = at(row, part);
-        for (int first = 0; first < inputs; first += kBlockInputs, ++rounded) {
-          const Rotated block(op.x[row] + part * inputs + first, inputs - first);
-          // Two neighbours then add up to 128 at most, once rounded.
-          rounded->scale = block.largest_magnitude<true>() / kLargestByte;
-          rounded->correction = -kWeightBias * block.round(rounded->scale, 0, rounded->quads);
-        }
-      }
-    });
-  }
-
-  RoundedBlock* at(ptrdiff_t row, int part) const { return blocks_ + (row * parts_ + part) * part_blocks_; }
-
- private:
-  int parts_, part_blocks_;
-  RoundedBlock* blocks_;
-};
-
-template <int kRows, int kVectors>
-[[gnu::noinline]] void int8_tile(const Matrix& matrix, const Use<RoundedBlock>* uses, const std::byte* weights,
-                                 Prefetcher& prefetcher, Vec* __restrict totals) {
-  const ptrdiff_t panel_bytes = Int8::panel_bytes(matrix);
-  const int blocks = Int8::blocks(matrix);
-  Prefetcher ahead = prefetcher;
-  for_tile<kRows, kVectors>([&](int r, int v) { totals[r * kVectors + v] = Vec{}; });
-  for (int block = 0; block < blocks; ++block, weights += Int8::kBlockBytes) {
-    const RoundedBlock* inputs[kRows];
-    for (int r = 0; r < kRows; ++r) inputs[r] = uses[r].x + block;
-    Ints sums[kRows][kVectors];
-    for_tile<kRows, kVectors>([&](int r, int v) { sums[r][v] = Ints{} + inputs[r]->correction; });
-#pragma GCC unroll 1
-    for (ptrdiff_t first = 0; first < kBlockQuads; first += kRoundSteps) {
-#pragma GCC unroll 8
-      for (int step = 0; step < kRoundSteps; ++step) {
-        ahead.step<Int8::kBlockBytes / kBlockQuads, kVectors / 2>(step);
-        const std::byte* quads = weights + Int8::kScaleBytes + (first + step) * Int8::kQuadBytes;
-        Ints loaded[kVectors];
-        for (int v = 0; v < kVectors; ++v)
-          pin(loaded[v] = load<Ints>(quads + v / 2 * panel_bytes + v % 2 * sizeof(Ints)));
-        for_tile<kRows, kVectors>([&](int r, int v) {
-          sums[r][v] = add_quad_products(sums[r][v], loaded[v], Ints{} + inputs[r]->quads[first + step]);
-        });
-      }
-    }
-    Vec scales[kVectors], input_scale;
-    for (int v = 0; v < kVectors; v += 2)
-      BFloat16::load_pair(reinterpret_cast<const uint16_t*>(weights + v / 2 * panel_bytes), scales + v);
-    for_tile<kRows, kVectors>([&](int r, int v) {
-      if (v == 0) input_scale = splat(inputs[r]->scale);
-      Vec& total = totals[r * kVectors + v];
-      total = fma(__builtin_convertvector(sums[r][v], Vec) * input_scale, scales[v], total);
-    });
-    // Keeps the totals in memory, because the sums need all the registers.
-    asm volatile("" : : "r"(totals) : "memory");
-  }
-  prefetcher = ahead;
-}
 
 }  // namespace baton::BATON_ISA

@@ -99,22 +99,25 @@ void for_product_tiles(const Product& op, const UseBlocks<Input>& blocks, ptrdif
   });
 }
 
-template <class Format>
-void multiply_in(Format, const Product& op, int rows, ThreadPool& pool) {
-  const UseBlocks<float> blocks(op, rows, [&](int row, int part) { return op.x[row] + part * op.matrix.inputs; });
+template <class Format, class Stored>
+void multiply_in(FloatFormat<Format, Stored>, const Product& op, int rows, ThreadPool& pool) {
+  const UseBlocks<float> blocks(op, rows, sizeof(float) * op.matrix.inputs,
+                                [&](int row, int part) { return op.x[row] + part * op.matrix.inputs; });
   for_product_tiles(op, blocks, Format::panel_bytes(op.matrix), ceil_div(op.matrix.inputs, kRoundSteps), pool,
                     []<int kRows, int kVectors>(auto&&... all) { float_tile<Format, kRows, kVectors>(all...); });
 }
 
-inline void multiply_in(Int8, const Product& op, int rows, ThreadPool& pool) {
-  const RoundedRows x(op, rows, pool);
-  const UseBlocks<RoundedBlock> blocks(op, rows, [&](int row, int part) { return x.at(row, part); });
-  for_product_tiles(op, blocks, Int8::panel_bytes(op.matrix), Int8::blocks(op.matrix) * kBlockQuads / kRoundSteps, pool,
-                    []<int kRows, int kVectors>(auto&&... all) { int8_tile<kRows, kVectors>(all...); });
+template <class Format, class Block = typename Format::Block>
+void multiply_in(Format, const Product& op, int rows, ThreadPool& pool) {
+  const RoundedRows<Format> x(op, rows, pool);
+  const UseBlocks<Block> blocks(op, rows, sizeof(Block) * Format::blocks(op.matrix),
+                                [&](int row, int part) { return x.at(row, part); });
+  for_product_tiles(op, blocks, Format::panel_bytes(op.matrix), Format::words(op.matrix) / kRoundSteps, pool,
+                    []<int kRows, int kVectors>(auto&&... all) { integer_tile<Format, kRows, kVectors>(all...); });
 }
 
 inline void multiply(const Product& op, int rows, ThreadPool& pool) {
-  with_format(op.matrix.type, [&](auto format) { multiply_in(format, op, rows, pool); });
+  with_product_format(op.matrix.type, [&](auto format) { multiply_in(format, op, rows, pool); });
 }
 
 inline void compute(const Linear& op, const Batch& batch, ThreadPool& pool) {

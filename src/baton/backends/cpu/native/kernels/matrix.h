@@ -1,21 +1,32 @@
 // Packs matrices of any format, and reads rows back out of them.
 #pragma once
 
+#include "int16.h"
 #include "int8.h"
 #include "packing.h"
 
 namespace baton::BATON_ISA {
 
+// The format in which a matrix is multiplied.
 template <class Work>
-inline auto with_format(WeightType type, Work work) {
+inline auto with_product_format(WeightType type, Work work) {
   if (type == WeightType::int8) return work(Int8{});
-  if (type == WeightType::bfloat16) return work(BFloat16{});
-  if (type == WeightType::float16) return work(Float16{});
-  return work(Float32{});
+  if (type == WeightType::float32) return work(Float32{});
+  if constexpr (kPairsPay)
+    return work(Int16{});
+  else
+    return type == WeightType::bfloat16 ? work(BFloat16{}) : work(Float16{});
+}
+
+template <class Work>
+inline auto with_format(const Matrix& matrix, Work work) {
+  if (!matrix.multiplied && matrix.type == WeightType::bfloat16) return work(BFloat16{});
+  if (!matrix.multiplied && matrix.type == WeightType::float16) return work(Float16{});
+  return with_product_format(matrix.type, work);
 }
 
 inline size_t packed_bytes(const Matrix& matrix) {
-  return with_format(matrix.type, [&](auto format) { return format.panel_bytes(matrix); }) * kGroupPanels *
+  return with_format(matrix, [&](auto format) { return format.panel_bytes(matrix); }) * kGroupPanels *
          group_count(matrix) * matrix.count;
 }
 
@@ -25,7 +36,7 @@ inline void pack(const Matrix& matrix, int first_row, int rows, const std::byte*
   const bool from_halves = matrix.type == WeightType::float16 || matrix.type == WeightType::bfloat16;
   const ptrdiff_t row_bytes = ptrdiff_t{matrix.inputs} * (from_halves ? 2 : 4);
   const int matrix_rows = matrix.outputs * (matrix.gated ? 2 : 1), panels = group_count(matrix) * kGroupPanels;
-  with_format(matrix.type, [&](auto format) {
+  with_format(matrix, [&](auto format) {
     pool.for_each(ceil_div(rows, kPanelWidth), [&](int task) {
       for (int index = task * kPanelWidth; index < std::min(rows, (task + 1) * kPanelWidth); ++index) {
         const int row = (first_row + index) % matrix_rows, output = row % matrix.outputs;
@@ -40,7 +51,7 @@ inline void pack(const Matrix& matrix, int first_row, int rows, const std::byte*
 
 // Reads from the packed layout, so that a tied output head and the embedding are one copy.
 inline void compute(const Embed& op, const Batch& batch, ThreadPool& pool) {
-  with_format(op.table.type, [&](auto format) {
+  with_format(op.table, [&](auto format) {
     for_rows(batch.rows, pool, [&](int row) {
       const int index = (op.by_position ? batch.positions : batch.tokens)[row];
       const std::byte* panel = op.table.data + index / kPanelWidth * format.panel_bytes(op.table);

@@ -40,9 +40,9 @@ class UseBlocks {
     std::span<const Use<Input>> uses;
   };
 
-  // `input(row, part)` gives what a tile reads.
+  // `input(row, part)` gives the `input_bytes` that a tile reads.
   template <class InputOf>
-  UseBlocks(const Product& op, int rows, InputOf input) {
+  UseBlocks(const Product& op, int rows, int input_bytes, InputOf input) {
     thread_local std::vector<Use<Input>> uses;
     thread_local std::vector<Block> blocks;
     thread_local std::vector<int> ends;
@@ -53,7 +53,7 @@ class UseBlocks {
     };
     uses.resize(static_cast<size_t>(rows) * parts), blocks.clear(), ends.assign(op.matrix.count, 0);
     for_uses([](int, int, int& count) { ++count; });
-    const int most_rows = std::max<int>(kMinBlockRows, kRowBlockBytes / sizeof(float) / op.matrix.inputs);
+    const int most_rows = std::max(kMinBlockRows, kRowBlockBytes / input_bytes);
     for (int matrix = 0, first = 0; matrix < op.matrix.count; ++matrix) {
       const int count = std::exchange(ends[matrix], first), end = first + count;
       const int block_rows = count ? round_up(ceil_div(count, ceil_div(count, most_rows)), kTileRows) : 0;

@@ -169,6 +169,27 @@ inline Ints add_quad_products(Ints sums, Ints weights, Ints inputs) {
 }
 #endif
 
+// The same for pairs of 16-bit integers. NEON does no more of those than of floats, so it never asks.
+#if defined(__aarch64__)
+constexpr bool kPairsPay = false;
+Ints add_pair_products(Ints sums, Ints weights, Ints inputs);
+#else
+constexpr bool kPairsPay = true;
+inline Ints add_pair_products(Ints sums, Ints weights, Ints inputs) {
+#if defined(__AVX512VNNI__)
+  sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+#elif defined(__AVX512F__)
+  sums += (Ints)_mm512_madd_epi16((__m512i)weights, (__m512i)inputs);
+#elif defined(__AVX2__)
+  sums += (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+#else
+  sums += (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)inputs);
+#endif
+  asm volatile("" : "+v"(sums));
+  return sums;
+}
+#endif
+
 // Asked to narrow by four at once, GCC goes lane by lane.
 inline Bytes low_bytes(Ints values) {
 #if defined(__AVX512F__)
