@@ -13,6 +13,7 @@ from baton.backends.graph import Graph
 from baton.backends.memory import SharedMemory
 from baton.backends.state import page_fingerprint
 from baton.core.errors import StartupError
+from baton.core.experts import Sparsity
 from baton.core.state import Kind
 from baton.deploy import host
 from baton.deploy.front import Front, load_front
@@ -113,7 +114,8 @@ def prepare(
 def worker_config(
     options: Options, graph: Graph, fingerprint: Fingerprint, pool_sizes: dict[Kind, int], context: int, on_gpu: bool
 ) -> WorkerConfig:
-    spec, limits = graph.state_spec(options.block_size), options.limits(on_gpu)
+    spec, sparsity = graph.state_spec(options.block_size), sparsity_of(graph)
+    limits = options.limits(on_gpu, sparsity.chosen_share)
     max_length = spec.capacity_tokens(pool_sizes, context)
     return WorkerConfig(
         spec,
@@ -129,8 +131,15 @@ def worker_config(
         deferred_cancel=options.cancel == "deferred",
         target_step_s=options.target_itl_ms / 1000,
         tokens_per_doubling=graph.tokens_per_doubling,
+        sparsity=sparsity,
         speculative_tokens=options.speculative_tokens,
     )
+
+
+def sparsity_of(graph: Graph) -> Sparsity:
+    products = list(graph.products([*graph.body, *graph.head]))
+    all_bytes, row_bytes = sum(one.spec.size_bytes for one in products), sum(one.read_bytes(1) for one in products)
+    return Sparsity(min(one.used / one.count for one in products), all_bytes / row_bytes)
 
 
 def _fingerprint(model: Model, weights_digest: str, page_tokens: int, backend: Backend) -> Fingerprint:

@@ -41,6 +41,8 @@ class StepLimits(NamedTuple):
 
 # A step is long enough to be bound by arithmetic, and still short. A local prefill costs a decode step little more.
 _CPU_LIMITS, _GPU_LIMITS = StepLimits(64, 128, 32), StepLimits(256, 2048, 128)
+# With experts, each multiplies only the rows that chose it, so a step on a CPU is made long enough for this many.
+_ROWS_PER_EXPERT, _MOST_CPU_STEP_TOKENS = 128, 2048
 _PAIRING = "workers that differ in it refuse to pair"
 _SERVER = "it applies to the whole server"
 
@@ -64,7 +66,9 @@ class Options:
     threads: int | None = _option(None, int, "threads per worker (default: its share of the cores)", most=1024)
     max_model_len: int | None = _option(None, int, "tokens of prompt plus output (default: the model's own)", least=2)
     max_num_seqs: int | None = _option(None, int, "sequences that a worker runs at once (default: 64; 256 on a GPU)")
-    max_num_batched_tokens: int | None = _option(None, int, "tokens in one step (default: 128; 2048 on a GPU)")
+    max_num_batched_tokens: int | None = _option(
+        None, int, "tokens in one step (default: 128; more with experts; 2048 on a GPU)"
+    )
     target_itl_ms: float = _option(250.0, float, "size prefill chunks so that streams get a token this often")
     speculative_tokens: int = _option(0, int, "drafted tokens to verify in a step", least=0, most=64)
     max_waiting: int = _option(4096, int, "requests that may queue before a 429", least=0, shared=_SERVER)
@@ -91,9 +95,12 @@ class Options:
     def weight_type(self) -> DType | None:
         return _DTYPES[self.dtype]
 
-    def limits(self, on_gpu: bool) -> StepLimits:
+    def limits(self, on_gpu: bool, chosen_share: float = 1.0) -> StepLimits:
+        """`chosen_share` is the part of a layer's experts that a token uses."""
+        step_tokens = min(round(_ROWS_PER_EXPERT / chosen_share), _MOST_CPU_STEP_TOKENS)
+        on_cpu = _CPU_LIMITS._replace(max_num_batched_tokens=max(step_tokens, _CPU_LIMITS.max_num_batched_tokens))
         given = {name: value for name in StepLimits._fields if (value := getattr(self, name)) is not None}
-        return (_GPU_LIMITS if on_gpu else _CPU_LIMITS)._replace(**given)
+        return (_GPU_LIMITS if on_gpu else on_cpu)._replace(**given)
 
     def workers(self) -> list[tuple[str, Role, Options]]:
         """Each worker's id, role and own options."""

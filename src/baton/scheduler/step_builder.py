@@ -45,19 +45,23 @@ class StepBuilder:
 
     def share_among_prompts(self, pacer: Pacer) -> None:
         """Half goes to the oldest, so that it cannot starve, and the rest to those that are nearest their end."""
-        if not self.prompts:
+        if not self.prompts or not self.budget:
             return
-        allowance = math.inf
+        oldest, allowance = min(self.prompts), math.inf
         # An export's last token is no stream: nobody is waiting for it in rhythm.
         if any(sequence.is_stream and not sequence.yields_snapshot for sequence in self._ends):
-            allowance = pacer.prefill_allowance(sum(map(pacer.token_work, self._ends.values())))
-        turns = [(min(self.prompts), 0.5), *((prompt, 1) for prompt in sorted(self.prompts, key=_nearness))]
+            rows = sum(end - sequence.computed for sequence, end in self._ends.items())
+            work = sum(pacer.span_work(sequence.computed, end) for sequence, end in self._ends.items())
+            allowance = pacer.prefill_allowance(rows, work, oldest.computed, self.budget)
+        turns = [(oldest, 0.5), *((prompt, 1) for prompt in sorted(self.prompts, key=_nearness))]
         for prompt, share in turns:
             work = pacer.token_work(self._ends[prompt])
             allowance -= work * self.extend(prompt, math.ceil(share * min(self.budget, max(0, allowance) / work)))
+        # Drafts would make the step late just as prompts would.
+        self.budget = int(min(self.budget, max(0, allowance) / pacer.token_work(oldest.computed)))
 
     def add_drafts(self, most_tokens: int) -> None:
-        """Drafts get only what prompts have left, in tokens and in pages."""
+        """Drafts get only what prompts have left, in tokens, time and pages."""
         for sequence, end in list(self._ends.items()):
             if sequence.is_stream and sequence.report_from == end == len(sequence.tokens):
                 drafts = sequence.drafter.draft(sequence.tokens, most_tokens)

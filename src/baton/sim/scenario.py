@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, NamedTuple, get_args
 
+from baton.core.experts import Sparsity
 from baton.core.request import Request, Sampling, Shaping
 from baton.core.state import Kind, StateSpec
 from baton.protocol.control import Role
@@ -111,6 +112,7 @@ def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
         deferred_cancel=random.random() < 0.1,
         target_step_s=random.choice([0.01, 0.25]),
         tokens_per_doubling=random.choice([10, 1000]),
+        sparsity=random.choice([Sparsity(), Sparsity(1 / 16, 10)]),
         speculative_tokens=random.choice([0, 1, 5]),
     )
 

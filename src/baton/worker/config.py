@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct
 
+from baton.core.experts import Sparsity
 from baton.core.state import Kind, StateSpec
 from baton.protocol.messages import Fingerprint
 from baton.protocol.receiver import Patience
@@ -24,6 +25,7 @@ class WorkerConfig(Struct, frozen=True):
     # How long a step may take while it has streams to serve, and the model's part in predicting that.
     target_step_s: float = math.inf
     tokens_per_doubling: float = math.inf
+    sparsity: Sparsity = Sparsity()
     speculative_tokens: int = 0
     patience: Patience = Patience()
     watchdog_s: float = 30.0

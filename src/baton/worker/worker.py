@@ -36,7 +36,7 @@ class Worker:
     def __init__(self, peer: Peer, config: WorkerConfig, hardware: str = "") -> None:
         self.config, self.peer, self._hardware = config, peer, hardware
         cache = Cache(config.spec, config.pool_sizes, config.prefix_caching)
-        self._pacer = Pacer(config.target_step_s, config.tokens_per_doubling)
+        self._pacer = Pacer(config.target_step_s, config.tokens_per_doubling, config.sparsity)
         self.scheduler = Scheduler(
             cache,
             config.max_sequences,
@@ -227,7 +227,8 @@ class Worker:
         self._deferred_cancels.discard(sequence)
 
     def _close_step(self, result: StepResult, shared_fault: bool, now: float) -> list[Action]:
-        outcomes = self.scheduler.apply(result)
+        # A step that was planned ahead begins now.
+        outcomes, self._step_began = self.scheduler.apply(result), now
         self._watchdog.step_finished(any(outcome.finish != "error" for outcome in outcomes))
         for outcome in outcomes:
             self._take(outcome, result.errors.get(outcome.sequence.id), shared_fault)
