@@ -1,19 +1,26 @@
-"""Text, tokens and logprobs are bit-identical, however a request is run."""
+"""Text, tokens and logprobs are bit-identical, however a request is run.
+
+This is through real processes, for each way of keeping state. `models/test_same_bits.py` covers every family.
+"""
 
 import functools
+import itertools
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from baton import LLM, SamplingParams
-from support.checkpoints import FAMILIES, REAL_MODEL
-from support.engines import HANDOFF, answer, counter, is_idle, random_prompt, wait_until
+from support.checkpoints import KINDS, MIXES, REAL_MODEL
+from support.engines import HANDOFF, answer, counter, is_idle, random_prompt, wait_until, workers
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, logprobs=2, ignore_eos=True)
 SEEDED = SamplingParams(max_tokens=20, temperature=0.9, top_p=0.95, top_k=50, seed=11, logprobs=2, ignore_eos=True)
 LENGTHS = [1, 2, 15, 16, 17, 33, 70]
 
 
-@pytest.fixture(scope="module", params=[REAL_MODEL, *FAMILIES])
+@pytest.fixture(scope="module", params=[REAL_MODEL, *KINDS])
 def case(request, tiny):
     """A model, its prompts, and the answers that each prompt gets alone, cold and in one piece."""
     real = request.param == REAL_MODEL
@@ -74,6 +81,26 @@ def test_handed_off(case, transport):
         assert counter(llm, "prefill_tokens", "decode-0") == 2 * len(prompts)
         assert counter(llm, "handoffs_failed") == 0
         assert is_idle(llm)
+
+
+@pytest.mark.parametrize(("name", "transport"), zip(MIXES, itertools.cycle(["shm", "tcp"])))
+def test_a_handoff_the_next_turn_and_a_workers_death(tiny, plants, name, transport):
+    prompts = [random_prompt(length) for length in [*LENGTHS, 250]]
+    with LLM(tiny(name), enable_prefix_caching=False) as llm:
+        alone = together(llm, prompts)
+        history = prompts[-1] + alone[len(prompts) - 1][1] + random_prompt(9)
+        (next_turn,) = llm.generate(history, SEEDED)
+    with plants.in_workers(), LLM(tiny(name), **HANDOFF, transport=transport) as llm, ThreadPoolExecutor(1) as pool:
+        assert together(llm, prompts) == alone
+        assert counter(llm, "prefill_tokens", "decode-0") == 2 * len(prompts)
+        plants.turn_on(f"hold-step-from-{len(history) + 5}")
+        disturbed = pool.submit(llm.generate, history, SEEDED)
+        plants.reached("step")
+        os.kill(workers(llm)["decode-0"]["pid"], signal.SIGKILL)
+        plants.clear()
+        assert answer(disturbed.result()[0]) == answer(next_turn)
+        assert disturbed.result()[0].cached_tokens >= 224
+        wait_until(lambda: workers(llm)["decode-0"]["restarts"] and is_idle(llm))
 
 
 @pytest.mark.parametrize("layout", [{}, HANDOFF])

@@ -4,13 +4,12 @@ import json
 import math
 import re
 
-import msgspec
 import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file, save_file, save_model
+from safetensors.torch import save_file, save_model
 
 from baton import LLM, InvalidRequestError, StartupError
 from baton.models.loader import load_model
@@ -23,9 +22,12 @@ from support.checkpoints import (
     VOCAB_SIZE,
     WINDOW,
     build_model,
+    contents,
     edit_json,
+    edit_tensors,
     randomise,
     reference_logprobs,
+    refusal,
     write_checkpoint,
     write_tokenizer,
 )
@@ -34,28 +36,11 @@ from support.engines import random_prompt
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def contents(folder):
-    """The graph and all its weights: two folders with equal contents are the same model."""
-    model = load_model(str(folder))
-    return msgspec.to_builtins(model.graph), [weight.read("float32").tobytes() for weight in model.weights]
-
-
-def edit_tensors(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
-
-
 def assert_matches(folder, reference=None, **options):
     tokens = random_prompt(100)
     with LLM(folder, **options) as llm:
         (scored,) = llm.generate(tokens, max_tokens=0, echo=True, logprobs=0)
     assert np.abs(np.array(scored.logprobs[1:]) - reference_logprobs(reference or folder, tokens)).mean() < 0.002
-
-
-def refusal(folder):
-    with pytest.raises(StartupError) as caught:
-        load_model(str(folder))
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["linear", "llama3", "yarn"])

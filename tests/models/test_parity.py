@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import transformers
 
-from baton import LLM
+from baton import LLM, InvalidRequestError
 from baton.bench.prompts import STORY
 from baton.models.hub import find_model
+from baton.models.loader import load_model
 from support.checkpoints import CONFIGS, REAL_MODEL, WINDOW, assert_within, edit_json, reference_logprobs
 from support.engines import random_prompt
+from support.executors import score
+from support.scheduling import BEST_KERNELS
 
 # The promise is 0.01. The small models are held to less, because a wrong scale can hide below that.
 PROMISED, TIGHT = 0.01, 0.002
@@ -41,7 +44,21 @@ def test_real_weights_under_a_window(tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_family(tiny, name):
-    assert_within(errors(tiny(name), random_prompt(300)), TIGHT)
+    tokens = random_prompt(300)
+    scores = score(BEST_KERNELS, load_model(str(tiny(name))), tokens)
+    assert_within(np.abs(scores - reference_logprobs(tiny(name), tokens)), TIGHT)
+
+
+def test_longrope_keeps_one_set_of_factors_for_the_served_context(tiny):
+    folder, long = tiny("phi3-longrope"), random_prompt(600)
+    with LLM(folder) as llm, pytest.raises(InvalidRequestError, match="512"):
+        llm.generate(long)
+    with LLM(folder, max_model_len=513 + 100) as llm:
+        whole, start = llm.generate([long, long[:100]], max_tokens=0, echo=True, logprobs=0)
+    assert_within(np.abs(np.array(whole.logprobs[1:]) - reference_logprobs(folder, long)), TIGHT)
+    assert start.logprobs == whole.logprobs[:100]
+    assert load_model(str(folder), served_tokens=512).max_length == 512
+    assert load_model(str(folder), served_tokens=513).max_length == 2048
 
 
 def test_the_check_sees_a_window_that_is_off_by_one(tiny, copy_of):

@@ -4,11 +4,22 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import msgspec
+import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from baton import StartupError
+from baton.backends.builder import GraphBuilder
+from baton.backends.graph import RopeAngles
 from baton.bench.prompts import STORY
+from baton.models.blocks.base import ModelBlocks
+from baton.models.checkpoints.checkpoint import Outline
+from baton.models.config import Config
+from baton.models.families.known import family_of
+from baton.models.loader import load_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 400
@@ -239,6 +250,8 @@ CONFIGS = {
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2", "mamba2", "granite"]
 # One for each kind of state, and for each mix.
 KINDS = ["llama", "mistral", "mamba2", "gemma3", "granite"]
+# One for each further way of keeping state: DeltaNet, borrowed keys and values, sinks, a latent, short convolutions.
+MIXES = ["qwen3_5_moe", "gemma4", "gpt_oss", "deepseek_v3", "lfm2_moe"]
 
 
 def write_tokenizer(folder):
@@ -296,6 +309,32 @@ def write_checkpoint(folder, name, dtype=torch.float32, max_shard_size="1GB", **
 def edit_json(path, remove=(), **changes):
     fields = {name: value for name, value in json.loads(path.read_text()).items() if name not in remove}
     path.write_text(json.dumps(fields | changes))
+
+
+def edit_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+
+
+def contents(folder):
+    """The graph and all its weights: two folders with equal contents are the same model."""
+    model = load_model(str(folder))
+    return msgspec.to_builtins(model.graph), [weight.read("float32").tobytes() for weight in model.weights]
+
+
+def refusal(folder):
+    with pytest.raises(StartupError) as caught:
+        load_model(str(folder))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def outline(fields):
+    """What a config gives without any file: the graph, the context, and the frequencies of each rope."""
+    config, builder = Config(fields), GraphBuilder()
+    blocks = ModelBlocks(Outline(config), builder)
+    graph = builder.finish(family_of(config)(blocks))
+    ropes = [builder.weights[op.frequencies] for op in graph.body if isinstance(op, RopeAngles)]
+    return graph, blocks.max_length, [rope.read("float32").tolist() for rope in ropes]
 
 
 def reference_logprobs(model, tokens, round_pages=True):

@@ -9,6 +9,8 @@ from baton.backends.builder import ScaleGrowth
 from baton.backends.weight import Array, Weight
 from baton.models.config import Config
 
+_WIDEST_HEAD = 65_536
+
 
 def rope_settings(config: Config, layer_type: str = "full_attention", served_tokens: int | None = None) -> Config:
     """Joins `rope_parameters`, which may be given per layer type, or `rope_scaling`, with the top-level fields."""
@@ -32,6 +34,8 @@ def rope_frequencies(settings: Config, head_dim: int, partial: bool) -> tuple[We
     rope_type = settings.get("rope_type", str)
     if rope_type not in _SCALINGS:
         raise settings.error(f"type {rope_type!r} is not supported; the supported types are {', '.join(_SCALINGS)}")
+    if head_dim > _WIDEST_HEAD:
+        raise settings.error(f"a head has {head_dim} columns; the limit is {_WIDEST_HEAD}")
     # A proportional rope spans the whole head, and stops its slowest pairs instead.
     share = 1 if rope_type == "proportional" else settings.positive("partial_rotary_factor")
     if share != 1 and not partial:
@@ -61,7 +65,8 @@ def yarn_score_scale(settings: Config) -> float:
     strength = settings.optional("mscale_all_dim", float)
     if not strength or settings.get("rope_type", str) == "default":
         return 1.0
-    return _magnitude(_stretch(settings), strength) ** 2
+    magnitude = _magnitude(_stretch(settings), strength)
+    return magnitude * magnitude
 
 
 def score_growth(settings: Config) -> ScaleGrowth:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from baton.backends.builder import ScaleGrowth
 from baton.backends.graph import Rows
 from baton.backends.weight import Weight
@@ -52,10 +50,11 @@ class LatentAttention:
         heads, rank, plain_dim = map(config.size, ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim"))
         rope_dim = self.angles.width
         # Neighbours that turn together are moved half a head apart, in q and k alike, which leaves the scores alone.
-        order = np.r_[:rope_dim:2, 1:rope_dim:2] if config.get("rope_interleave", bool, True) else np.r_[:rope_dim]
+        steps = 2 if config.get("rope_interleave", bool, True) else 1
 
         def turning_last(matrix: Weight, count: int, plain: int) -> Weight:
-            return Weight.stack([from_each_head(matrix, count, rows) for rows in (np.arange(plain), plain + order)])
+            turning = [plain + row for first in range(steps) for row in range(first, rope_dim, steps)]
+            return Weight.stack([from_each_head(matrix, count, rows) for rows in (range(plain), turning)])
 
         q_width = heads * (plain_dim + rope_dim)
         kv = turning_last(weight(f"{name}.kv_a_proj_with_mqa.weight", rank + rope_dim, x.width), 1, rank)

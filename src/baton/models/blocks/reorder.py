@@ -1,4 +1,7 @@
-"""Other orders of a weight's rows. The values keep their encoding, and only the rows that are asked for are read."""
+"""Other orders of a weight's rows. The values keep their encoding, and only the heads that are asked for are read."""
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,17 +18,18 @@ def by_head(weight: Weight, heads: int) -> Weight:
     return Weight((heads, rows, *rest), weight.encoding, source)
 
 
-def from_each_head(weight: Weight, heads: int, picked: Array) -> Weight:
+def from_each_head(weight: Weight, heads: int, picked: Sequence[int]) -> Weight:
     """The `picked` rows of the first head, then those of the second, and so on."""
 
     def source(some: slice) -> Array:
         head, place = np.divmod(np.arange(some.start, some.stop), len(picked))
-        return np.asarray(by_head(weight, heads).source(slice(head[0], head[-1] + 1))[head - head[0], picked[place]])
+        touched = by_head(weight, heads).source(slice(int(head[0]), int(head[-1]) + 1))
+        return np.asarray(touched[head - head[0], np.array(picked)[place]])
 
     return Weight((heads * len(picked), *weight.shape[1:]), weight.encoding, source)
 
 
 def split_heads(weight: Weight, heads: int, *widths: int) -> list[Weight]:
     """Where each head holds parts of these widths, gives each part of all heads."""
-    ends = np.cumsum(widths)
-    return [from_each_head(weight, heads, np.arange(end - width, end)) for width, end in zip(widths, ends, strict=True)]
+    borders = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    return [from_each_head(weight, heads, range(start, end)) for start, end in borders]

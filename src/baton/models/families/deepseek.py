@@ -12,7 +12,9 @@ from baton.models.config import Config
 
 
 def deepseek_v3(blocks: ModelBlocks) -> Rows:
-    config = blocks.defaults(num_experts_per_tok=8, n_group=8, topk_group=4, routed_scaling_factor=2.5)
+    config = blocks.defaults(
+        num_experts_per_tok=8, n_group=8, topk_group=4, routed_scaling_factor=2.5, max_position_embeddings=4096
+    )
     return latent_decoder(blocks, dense_then_experts(blocks, sigmoid_routing(config), 3))
 
 

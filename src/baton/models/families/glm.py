@@ -9,7 +9,13 @@ from baton.models.families.deepseek import dense_then_experts, experts, latent_d
 
 
 def glm4_moe(blocks: ModelBlocks) -> Rows:
-    config = blocks.defaults(num_key_value_heads=8, num_experts_per_tok=8, partial_rotary_factor=0.5, rms_norm_eps=1e-5)
+    config = blocks.defaults(
+        num_key_value_heads=8,
+        num_experts_per_tok=8,
+        partial_rotary_factor=0.5,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131_072,
+    )
     attention = Attention(
         Heads.of(config),
         rope="partial",
@@ -20,7 +26,9 @@ def glm4_moe(blocks: ModelBlocks) -> Rows:
 
 
 def glm4_moe_lite(blocks: ModelBlocks) -> Rows:
-    config = blocks.defaults(num_experts_per_tok=4, routed_scaling_factor=1.8, rms_norm_eps=1e-5)
+    config = blocks.defaults(
+        num_experts_per_tok=4, routed_scaling_factor=1.8, rms_norm_eps=1e-5, max_position_embeddings=202_752
+    )
     dense_layers, kinds = config.count("first_k_dense_replace", 1), ("dense", "sparse")
     default = [kinds[index >= dense_layers] for index in range(blocks.layers)]
     types = blocks.layer_types(default, kinds, "mlp_layer_types")

@@ -20,6 +20,7 @@ def gpt_oss(blocks: ModelBlocks) -> Rows:
         rms_norm_eps=1e-5,
         rope_theta=150_000,
         rope_parameters=_ROPE,
+        max_position_embeddings=131_072,
     )
     config.expect(swiglu_alpha=1.702, hidden_act="silu")
     bias = config.get("attention_bias", bool, True)

@@ -18,12 +18,14 @@ _ATTENTION = "attention", "full_attention"
 
 
 def granite(blocks: ModelBlocks) -> Rows:
-    mlp = gated_mlp(blocks, bias=blocks.config.get("mlp_bias", bool, False))
-    return _multiplied(blocks, [_attention(blocks.config)] * blocks.layers, mlp)
+    config = blocks.defaults(max_position_embeddings=2048)
+    mlp = gated_mlp(blocks, bias=config.get("mlp_bias", bool, False))
+    return _multiplied(blocks, [_attention(config)] * blocks.layers, mlp)
 
 
 def granite_moe(blocks: ModelBlocks) -> Rows:
-    return _multiplied(blocks, [_attention(blocks.config)] * blocks.layers, _experts(blocks))
+    config = blocks.defaults(max_position_embeddings=2048)
+    return _multiplied(blocks, [_attention(config)] * blocks.layers, _experts(blocks))
 
 
 def granite_hybrid(blocks: ModelBlocks) -> Rows:

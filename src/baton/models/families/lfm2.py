@@ -47,7 +47,9 @@ def _mlp(width: int) -> Mlp:
 
 def _model(blocks: ModelBlocks, feeds: Sequence[Block]) -> Rows:
     blocks.configure(blocks.config.aliased(tie_word_embeddings="tie_embedding"))
-    config = blocks.defaults(num_key_value_heads=8, rope_theta=1e6, tie_word_embeddings=True)
+    config = blocks.defaults(
+        num_key_value_heads=8, rope_theta=1e6, tie_word_embeddings=True, max_position_embeddings=128_000
+    )
     blocks.epsilon = config.positive("norm_eps", 1e-5)
     norm_names = "q_layernorm", "k_layernorm"
     mixers: dict[str, Block] = {

@@ -10,7 +10,9 @@ from baton.models.blocks.experts import Experts, Routing
 
 
 def minimax_m2(blocks: ModelBlocks) -> Rows:
-    config = blocks.defaults(num_key_value_heads=8, head_dim=128, num_experts_per_tok=8, rope_theta=5e6)
+    config = blocks.defaults(
+        num_key_value_heads=8, head_dim=128, num_experts_per_tok=8, rope_theta=5e6, max_position_embeddings=196_608
+    )
     config.refuse("shared_intermediate_size", "sliding_window")
     config.expect(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True, qk_norm_type="per_layer")
     if set(config.get("attn_type_list", list[int], [])) - {1}:

@@ -18,7 +18,12 @@ def mistral(blocks: ModelBlocks) -> Rows:
 
 def mixtral(blocks: ModelBlocks) -> Rows:
     config = blocks.defaults(
-        num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2, rms_norm_eps=1e-5, rope_theta=1e6
+        num_key_value_heads=8,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+        rms_norm_eps=1e-5,
+        rope_theta=1e6,
+        max_position_embeddings=131_072,
     )
     routing = Routing.of(config.aliased(num_local_experts="num_experts"), "num_local_experts")
     experts = Experts(routing, config.size("intermediate_size"), blocks.activation(), name="block_sparse_moe")
@@ -27,7 +32,9 @@ def mixtral(blocks: ModelBlocks) -> Rows:
 
 def ministral3(blocks: ModelBlocks) -> Rows:
     rope = mistral_yarn(rope_theta=1e6, factor=16, original_max_position_embeddings=16_384)
-    config = blocks.defaults(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5, rope_parameters=rope)
+    config = blocks.defaults(
+        num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5, rope_parameters=rope, max_position_embeddings=262_144
+    )
     attention = Attention(Heads.of(config), growth=score_growth(rope_settings(config)))
     return decoder(blocks, _windowed(blocks, attention), [gated_mlp(blocks)] * blocks.layers)
 

@@ -17,6 +17,7 @@ def mistral4(blocks: ModelBlocks) -> Rows:
     head_dim = blocks.config.size("qk_nope_head_dim") + rope_dim
     config = blocks.defaults(
         num_experts_per_tok=4,
+        max_position_embeddings=1_048_576,
         rope_parameters=mistral_yarn(rope_theta=10_000, factor=128, original_max_position_embeddings=8192),
         partial_rotary_factor=rope_dim / head_dim,
     )

@@ -21,7 +21,7 @@ _OLDER_NAMES = {
 
 def nemotron_h(blocks: ModelBlocks) -> Rows:
     blocks.configure(blocks.config.aliased(**_OLDER_NAMES))
-    config = blocks.defaults(num_key_value_heads=8, head_dim=128, num_experts_per_tok=2)
+    config = blocks.defaults(num_key_value_heads=8, head_dim=128, num_experts_per_tok=2, max_position_embeddings=4096)
     config.refuse("attention_bias", "sliding_window")
     blocks.epsilon = config.positive("layer_norm_epsilon", 1e-5)
     mamba = Mamba(

@@ -22,7 +22,7 @@ def qwen3(blocks: ModelBlocks) -> Rows:
 
 
 def qwen3_moe(blocks: ModelBlocks) -> Rows:
-    config = blocks.defaults(num_key_value_heads=4, num_experts_per_tok=8)
+    config = blocks.defaults(num_key_value_heads=4, num_experts_per_tok=8, max_position_embeddings=32_768)
     windows = blocks.windows([_slides(config)] * blocks.layers)
     return decoder(blocks, normed_attention(config).over(windows), sparse_feeds(blocks, experts(blocks)))
 

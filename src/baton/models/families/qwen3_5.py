@@ -31,7 +31,7 @@ def qwen3_next(blocks: ModelBlocks) -> Rows:
 
 def _mixers(blocks: ModelBlocks, *, interleaved: bool) -> list[Block]:
     # The rope's `mrope_section` shares its angles among three positions, which for text are all the same.
-    config = blocks.defaults(head_dim=256, partial_rotary_factor=0.25)
+    config = blocks.defaults(head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32_768)
     config.refuse("use_sliding_window")
     config.expect(attn_output_gate=True)
     if blocks.activation("output_gate_type") != "silu":

@@ -10,7 +10,9 @@ from baton.models.blocks.mlp import gated_mlp
 
 
 def smollm3(blocks: ModelBlocks) -> Rows:
-    config = blocks.defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
+    config = blocks.defaults(
+        num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True, max_position_embeddings=32_768
+    )
     period, bias = config.size("no_rope_layer_interval", 4), config.get("attention_bias", bool, False)
     # Despite its name, a 1 marks a layer that has a rope.
     rotates = config.get("no_rope_layers", list[int], [(index + 1) % period for index in range(blocks.layers)])
