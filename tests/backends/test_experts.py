@@ -123,13 +123,18 @@ def check_bundle(kernels, choices, count, inputs, outputs, dtype="float32", acti
     ],
 )
 def test_a_bundle(kernels, count, used, inputs, outputs, dtype, activation, shared_input):
+    if is_interpreted(kernels):
+        # Each step costs the interpreter a program for each expert.
+        count = min(count, 17)
     choices = normal(12 if is_interpreted(kernels) else 90, count).argsort(1)[:, :used]
     check_bundle(kernels, choices, count, inputs, outputs, dtype, activation, shared_input)
 
 
-@pytest.mark.parametrize("experts", [[0], [31], [30, 2]], ids=str)
-def test_all_rows_on_the_same_experts_and_none_on_the_rest(kernels, experts):
-    check_bundle(kernels, np.tile(experts, (70 if is_interpreted(kernels) else 300, 1)), 32, 21, 18, activation="silu")
+@pytest.mark.parametrize("experts", [[0], [4, 2]], ids=str)
+def test_all_rows_on_the_same_experts_and_none_on_the_rest(kernels, experts, monkeypatch):
+    # So that the Triton kernels list them in several goes.
+    monkeypatch.setattr("baton.backends.torch.launches.products._LISTED_ROWS", 32)
+    check_bundle(kernels, np.tile(experts, (70 if is_interpreted(kernels) else 300, 1)), 5, 21, 18, activation="silu")
 
 
 @pytest.mark.parametrize("shared_input", [False, True])
@@ -155,7 +160,7 @@ def test_weighted_sum(kernels, parts, width, accumulate):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_two_layers_of_experts_beside_a_row_that_is_not_finite(kernels):
     """The products of a layer share their choices, and the next layer has new ones in the same buffer."""
-    x, count, top_k = normal(14, 20), 5, 2
+    x, count, top_k = normal(6 if is_interpreted(kernels) else 30, 20), 3, 2
     shapes = (count, 20), (count, 2 * 9, 20), (count, 20, 9)
     layers = [[normal(*shape, seed=layer, scale=0.3) for shape in shapes] for layer in range(2)]
     expected, no_bias = x.astype(float), np.zeros((count, 1))

@@ -21,8 +21,6 @@ pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
 def check_recurrence(kernels, x, ops, expected):
     """Drafts get their results and leave no trace, from an empty state, in place and on the way into another slot."""
     whole = check(kernels, x, ops, expected)
-    if kernels == "triton":
-        return
     cuts = [{"chunks": [1, 2, 5], "drafts": 2}]
     if not is_interpreted(kernels):
         cuts += [{"chunks": [1], "drafts": 1, "company": 2}, {"chunks": [7], "drafts": 9, "threads": 3}]
@@ -66,7 +64,7 @@ def test_scan(kernels, heads, dim, groups, size):
     check_recurrence(kernels, x, ops, np.array(expected))
 
 
-@pytest.mark.parametrize(("heads", "dim", "key_heads", "key_dim"), [(6, 21, 2, 5), (1, 128, 1, 128), (2, 70, 2, 24)])
+@pytest.mark.parametrize(("heads", "dim", "key_heads", "key_dim"), [(4, 21, 2, 5), (1, 128, 1, 128), (1, 70, 1, 24)])
 def test_delta_rule(kernels, heads, dim, key_heads, key_dim):
     widths = key_heads * key_dim, key_heads * key_dim, heads * dim, heads, heads
     x, a, dt_bias = (

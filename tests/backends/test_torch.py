@@ -13,16 +13,24 @@ from baton import LLM, SamplingParams, StartupError
 from baton.backends import choose
 from baton.backends.backend import Gpu
 from baton.backends.builder import GraphBuilder
-from baton.backends.torch import executor, probe, triton_ops
+from baton.backends.encoding import FLOAT16
+from baton.backends.executor import Capacity
+from baton.backends.layout import WeightLayout
+from baton.backends.memory import SharedMemory
+from baton.backends.torch import executor, probe
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.inputs import buckets
-from baton.backends.torch.tiling import ProductTiling
+from baton.backends.torch.launches import products
+from baton.backends.torch.tiling import Chip, ProductTiling
 from baton.backends.weight import Weight
+from baton.core.request import Sampling
+from baton.core.step import Placement, Span
 from baton.deploy import deployment, sizing
 from baton.deploy.options import Options
 from baton.deploy.setup import Wiring
 from baton.models.loader import load_model
-from support import ON_GPU
+from baton.runner.runner import build_batch
+from support import DEVICE, ON_GPU
 from support.checkpoints import FAMILIES, assert_within, reference_logprobs, write_checkpoint
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
 from support.executors import score, start_executor
@@ -98,11 +106,47 @@ def test_a_triton_worker_finds_out_whether_its_tiles_round_alike(monkeypatch, ca
         pytest.skip("the fault is planted in the interpreter")
     builder, values = GraphBuilder(), Weight.constant(np.random.default_rng(0).standard_normal((64, 64), np.float32))
     graph = builder.finish(builder.select(builder.linear(builder.embed(values), values)))
-    monkeypatch.setattr(triton_ops, "product_tiling", tiling)
+    monkeypatch.setattr(products, "product_tiling", tiling)
     sizes = {"sequences": 1, "length": 16, "max_rows": 2, "page_tokens": 16, "vocab_size": 64}
     with pytest.raises(RuntimeError, match="different results") if fault == "at random" else contextlib.nullcontext():
         start_executor("triton", graph, builder.weights, **sizes).hold_to_same_bits(9, 1)
     assert ("keeps to small ones" in caplog.text) == bool(fault)
+
+
+def experts_on_rows(matrices, x):
+    """Each row's last value is the one expert that it chooses."""
+    builder = GraphBuilder()
+    values, choice = builder.embed(Weight.constant(x)).split(x.shape[1] - 1, 1)
+    graph = builder.finish(builder.select(builder.bundled_linear(values, matrices, choices=choice)))
+    return (
+        graph,
+        builder.weights,
+        build_batch([Span("", 0, len(x), range(len(x)), Placement({}, -1, 0), 0, Sampling())]),
+    )
+
+
+def test_rows_that_pad_a_triton_step_go_to_no_expert():
+    graph, weights, batch = experts_on_rows(Weight.constant(np.ones((3, 1, 1))), np.full((5, 2), 2, np.float32))
+    padded = start_executor("triton", graph, weights, sequences=1, length=8, max_rows=8, page_tokens=16, vocab_size=1)
+    padded.hidden[:] = 0
+    padded.forward(batch)
+    assert padded.hidden.ravel().tolist() == [2] * 5 + [0] * 3
+
+
+@pytest.mark.parametrize("copy_engine", [False, True])
+def test_triton_reaches_an_expert_past_two_billion_values(monkeypatch, copy_engine):
+    """Only the pages that are written take memory."""
+    monkeypatch.setattr(Chip, "has_copy_engine", copy_engine)
+    count, width = 2**17 + 2, 2**10
+    x = np.hstack([np.ones((1, width)), [[count - 1]]], dtype=np.float32)
+    graph, _, batch = experts_on_rows(Weight((count, 16, width), FLOAT16, None), x)
+    layout = WeightLayout(graph)
+    memory = SharedMemory.create("weights", layout.total_bytes)
+    layout.view(memory, 0)[:] = x.ravel().view(np.uint8)
+    layout.view(memory, 1).view(np.float16)[-16 * width :] = 3
+    far = TorchBackend("triton").start(graph, memory, Capacity(1, 1, 1, 16, {}, 1), DEVICE, 1)
+    far.forward(batch)
+    assert far.hidden.tolist() == [[3 * width] * 16]
 
 
 @pytest.mark.parametrize("most", [1, 3, 16, 17, 250, 2048, 16_384])

@@ -25,8 +25,8 @@ from baton.backends.executor import Capacity
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
 from baton.backends.torch.executor import TorchExecutor
+from baton.backends.torch.launches.launch import Launch
 from baton.backends.torch.tiling import Chip
-from baton.backends.torch.triton_ops import Launch
 from baton.core.request import Sampling, Shaping
 from baton.core.step import PageTable, Placement, Span
 from baton.models.loader import load_model

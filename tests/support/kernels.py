@@ -1,12 +1,9 @@
 """Holds an op, on any backend or instruction set, to a reference in plain numpy in fp64."""
 
 import itertools
-import os
-import re
 from array import array
 
 import numpy as np
-import pytest
 import torch
 
 from baton.backends.builder import GraphBuilder
@@ -20,7 +17,6 @@ from support import ON_GPU
 from support.executors import start_executor
 
 LIMIT = 1.5
-NEW = re.compile("experts|elementwise|partial|sinks|earlier|latent|delta|drafts|relu2|sigmoid|soft_cap|swiglu|none")
 
 
 def stored_as(dtype, values):
@@ -104,8 +100,6 @@ def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, d
     builder = GraphBuilder(quantization=quantization)
     out = ops(builder, builder.embed(Weight.constant(x)))
     graph = builder.finish(builder.select(out))
-    if kernels == "triton" and NEW.search(os.environ["PYTEST_CURRENT_TEST"]):
-        pytest.skip("there is no Triton kernel yet")
     pages, chunks = -(-len(x) // page_tokens), chunks or [len(x)]
     max_rows = (max(chunks) + drafts) * (1 + company)
     sizes = {"max_rows": max_rows, "page_tokens": page_tokens, "vocab_size": 1, "threads": threads}

@@ -1,8 +1,9 @@
 """The Triton kernels, or PyTorch's own ops, as a backend. Only a worker that runs it imports PyTorch."""
 
 from baton.backends.backend import Backend
+from baton.backends.buffers import allocate_buffers
 from baton.backends.executor import Capacity, Executor
-from baton.backends.graph import Graph
+from baton.backends.graph import Attention, Graph, LatentAttention
 from baton.backends.memory import SharedMemory
 
 
@@ -40,6 +41,14 @@ class TorchBackend(Backend, frozen=True):
     def host_weight_bytes(self, graph: Graph, workers: int) -> int:
         """On a CPU, each worker widens 16-bit weights into a copy of its own."""
         return self.layout(graph).total_bytes * (1 if self.gpus else 1 + 2 * workers)
+
+    def activation_bytes(self, graph: Graph, max_rows: int) -> int:
+        """Of a worker's largest step, if all were in fp32. Experts and latent attention make them wide."""
+        widths: list[int] = []
+        allocate_buffers(graph.body, graph.buffer_widths, widths.append, [graph.hidden])
+        # Attention works on a copy of its queries.
+        queries = max((op.q.width for op in graph.body if isinstance(op, Attention | LatentAttention)), default=0)
+        return 4 * max_rows * (sum(widths) + queries)
 
     def start(self, graph: Graph, weights: SharedMemory, capacity: Capacity, device: str, threads: int) -> Executor:
         from baton.backends.torch.executor import TorchExecutor

@@ -243,20 +243,20 @@ class PlainOps:
 
     def _delta_rule(self, op: ops.DeltaRule, step: Step) -> None:
         heads, a, dt_bias = op.dt.width, self._weights[op.a], self._weights[op.dt_bias]
-        v, out = (self._rows(one, step.rows).unflatten(1, (heads, -1)) for one in (op.v, op.out))
+        v, out = (self._rows(one, step.rows).unflatten(1, (heads, 1, -1)) for one in (op.v, op.out))
         q, k = (self._rows(one, step.rows).unflatten(1, (-1, 1, op.key_dim)) for one in (op.q, op.k))
         q, k = (one * torch.rsqrt(one.square().sum(-1, keepdim=True) + 1e-6) for one in (q, k))
         q, k = (one.repeat_interleave(heads // one.shape[1], 1) for one in (q * op.key_dim**-0.5, k))
         decays = (a * functional.softplus(self._rows(op.dt, step.rows) + dt_bias)).exp()[..., None, None]
-        betas = self._rows(op.beta, step.rows).sigmoid()[..., None]
+        betas = self._rows(op.beta, step.rows).sigmoid()[..., None, None]
 
         def advance(state: Tensor, row: int) -> Tensor:
             state = state * decays[row]
-            state += ((v[row] - (state * k[row]).sum(-1)) * betas[row])[..., None] * k[row]
-            out[row] = (state * q[row]).sum(-1)
+            state += k[row].mT * (v[row] - k[row] @ state) * betas[row]
+            out[row] = q[row] @ state
             return state
 
-        _recur(step, self._tensors.state(op.state).unflatten(1, (heads, -1, op.key_dim)), advance)
+        _recur(step, self._tensors.state(op.state).unflatten(1, (heads, op.key_dim, -1)), advance)
 
 
 def _ranked(keys: Tensor) -> Tensor:

@@ -86,13 +86,16 @@ class Tensors:
         return loaded
 
     def _buffer_types(self) -> list[torch.dtype]:
-        graph, types = self.graph, [torch.float32] * len(self.graph.buffer_widths)
-        ops, kept = [*graph.body, *graph.head], (graph.hidden.buffer, graph.selected.buffer)
-        uses = Counter(buffer for op in ops for buffer in buffers_of(op))
+        """A product rounds its input to the type of its matrix. If only products read a buffer, its writer does."""
+        graph, ops = self.graph, [*self.graph.body, *self.graph.head]
+        other_uses = Counter(buffer for op in ops for buffer in buffers_of(op))
+        wanted: list[set[torch.dtype]] = [set() for _ in graph.buffer_widths]
         for op in ops:
-            if isinstance(op, Linear | BundledLinear) and uses[op.x.buffer] == 2 and op.x.buffer not in kept:
-                types[op.x.buffer] = self.weights[weights_of(op)[0]].dtype
-        return types
+            if isinstance(op, Linear | BundledLinear):
+                other_uses[op.x.buffer] -= 1
+                wanted[op.x.buffer].add(self.weights[weights_of(op)[0]].dtype)
+        del other_uses[graph.hidden.buffer], other_uses[graph.selected.buffer]
+        return [one.pop() if len(one) == other_uses[index] == 1 else torch.float32 for index, one in enumerate(wanted)]
 
     def _allocate(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(rows, -(-width // _ALIGNMENT) * _ALIGNMENT, dtype=dtype, device=self.device)

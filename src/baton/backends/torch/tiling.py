@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 
 class Chip(NamedTuple):
@@ -47,10 +46,17 @@ class ProductTiling(NamedTuple):
 
 
 class AttentionTiling(NamedTuple):
+    # Pairs of a token and a query head.
     rows: int
     keys: int
     warps: int
     stages: int
+    # A wider head is held in pieces, and its sums wait in memory between splits.
+    columns: int = 256
+
+    def heads(self, group: int) -> int:
+        """How many a program takes, of the query heads that share their keys."""
+        return max(heads for heads in range(1, self.rows + 1) if not group % heads)
 
 
 # By the most rows that they are for. Each is a tile's rows, outputs and inputs, and its warps.
@@ -59,12 +65,20 @@ _ROOMY_TILES = {
     32: [(32, 32, 128, 4), (32, 128, 64, 4)],
     math.inf: [(64, 32, 128, 4), (64, 64, 128, 4), (64, 128, 64, 4), (128, 128, 64, 8), (128, 256, 64, 8)],
 }
+# A bundle has many matrices to spread over the GPU, so its tiles can be wide.
+_ROOMY_BUNDLE_TILES = {
+    16: [(16, 32, 256, 4), (16, 64, 128, 4)],
+    32: [(32, 128, 64, 4)],
+    64: [(64, 128, 64, 4)],
+    math.inf: [(128, 128, 64, 8), (128, 256, 64, 8)],
+}
 _SMALL_TILES = {16: [(16, 32, 128, 4)], math.inf: [(64, 64, 64, 4), (128, 128, 32, 8)]}
 # For the results on their way out, and for barriers.
 _SPARE_SHARED_BYTES = 34 << 10
 
 
-def product_tiling(chip: Chip, rows: int, x: Tensor, matrix: Tensor) -> ProductTiling:
+def product_tiling(chip: Chip, rows: int, x: Tensor, matrix: Tensor, matrices: int = 1) -> ProductTiling:
+    """For so many `matrices` like this one, each with so many `rows`."""
     rows = min(rows, 32) if chip.small_tiles else rows
     if not chip.capability:
         return ProductTiling(16 if rows <= 16 else 64 if rows <= 64 else 128, 128, 64, 4, 1)
@@ -72,10 +86,11 @@ def product_tiling(chip: Chip, rows: int, x: Tensor, matrix: Tensor) -> ProductT
         return ProductTiling(16 if rows <= 16 else 64, 64, 32, 4 if rows <= 16 else 8, 3)
 
     def loads_per_processor(tile: tuple[int, ...]) -> int:
-        count = math.ceil(rows / tile[0]) * math.ceil(len(matrix) / tile[1])
+        count = matrices * math.ceil(rows / tile[0]) * math.ceil(len(matrix) / tile[1])
         return math.ceil(count / chip.processors) * (tile[0] + tile[1])
 
-    tiles = next(some for most, some in (_ROOMY_TILES if chip.roomy else _SMALL_TILES).items() if rows <= most)
+    table = _SMALL_TILES if not chip.roomy else _ROOMY_BUNDLE_TILES if matrices > 1 else _ROOMY_TILES
+    tiles = next(some for most, some in table.items() if rows <= most)
     tile_rows, outputs, inputs, warps = min(tiles, key=loads_per_processor)
     stage_bytes = inputs * (tile_rows * x.element_size() + outputs * matrix.element_size())
     # Two small programs fit a processor, so that one loads while the other starts or ends.
@@ -85,14 +100,16 @@ def product_tiling(chip: Chip, rows: int, x: Tensor, matrix: Tensor) -> ProductT
 
 
 def attention_tiling(chip: Chip, rows: int, group: int, head_dim: int, precise: bool) -> AttentionTiling:
-    """Every warp has whole rows to itself in every tiling, so a row's softmax is summed in one order."""
+    """A row's softmax must be summed in one order. So a head has one tiling, or every warp has whole rows in each."""
     if precise:
         # fp32 products do without tensor cores, and in large tiles would spill out of the registers.
-        return AttentionTiling(max(16, next_power_of_2(group)), 16, 8, 2)
+        return AttentionTiling(16, 16, 8, 2 if head_dim <= 256 else 1)
+    if head_dim > 256:
+        return AttentionTiling(64, 32, 8, 3, 64) if chip.roomy else AttentionTiling(16, 32, 4, 2, 128)
     if head_dim > 128:
-        return AttentionTiling(max(64, next_power_of_2(group)), 32, 8, 2)
+        return AttentionTiling(64, 64 if chip.roomy else 32, 8, 2)
     if not chip.roomy:
-        return AttentionTiling(max(64, next_power_of_2(group)), 32, 4, 2)
+        return AttentionTiling(64, 32, 4, 2)
     if group <= 64 and (rows <= 256 or chip.small_tiles):
         return AttentionTiling(64, 64, 4, 2)
-    return AttentionTiling(max(128, next_power_of_2(group)), 64, 8, 3)
+    return AttentionTiling(128, 64, 8, 3)

@@ -3,21 +3,22 @@
 import triton
 import triton.language as tl
 
+from baton.backends.torch.kernels.activations import activate, activate_gated
 from baton.backends.torch.kernels.chain import let_next_start, wait_for_previous
-from baton.backends.torch.kernels.rowwise import gelu_tanh, silu
 
 # Programs that run together take a patch this many row tiles high, so that what they read stays in the L2 cache.
 _PATCH_TILES = tl.constexpr(16)
 
 
 @triton.jit
-def _write(
+def _write_part(
     total,
     bias,
     out_rows,
     row_mask,
     first_column,
     scale,
+    limit,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -29,18 +30,13 @@ def _write(
     if bias is not None:
         total += tl.load(bias + column, column < OUTPUTS, 0.0)[None, :]
     if GATED:
-        value, up = tl.split(tl.reshape(total, [total.shape[0], WIDTH // 2, 2]))
+        gate, up = tl.split(tl.reshape(total, [total.shape[0], WIDTH // 2, 2]))
+        value = activate_gated(gate, up, ACTIVATION, limit)
         place = tl.multiple_of(first_column // 2, WIDTH // 2) + tl.arange(0, WIDTH // 2)
         mask = row_mask[:, None] & (place < OUTPUTS // 2)[None, :]
     else:
-        value, place = total, column
+        value, place = activate(total, ACTIVATION, limit), column
         mask = row_mask[:, None] & (place < OUTPUTS)[None, :]
-    if ACTIVATION == "silu":
-        value = silu(value)
-    elif ACTIVATION == "gelu_tanh":
-        value = gelu_tanh(value)
-    if GATED:
-        value *= up
     value *= scale
     if ACCUMULATE:
         value += tl.load(out_rows[:, None] + place[None, :], mask, 0.0)
@@ -50,6 +46,32 @@ def _write(
 @triton.jit
 def _halves(tile):
     return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), 0, 2, 1))
+
+
+@triton.jit
+def _write(
+    total,
+    bias,
+    out_rows,
+    row_mask,
+    first_column,
+    scale,
+    limit,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+):
+    """A wide tile goes out in parts, or it would not fit the registers beside its residual."""
+    parts = (total,)
+    if total.shape[1] >= 256:
+        left, right = _halves(total)
+        parts = _halves(left) + _halves(right)
+    elif total.shape[0] >= 128 and total.shape[1] >= 128:
+        parts = _halves(total)
+    for part in tl.static_range(len(parts)):
+        column = first_column + part * parts[part].shape[1]
+        _write_part(parts[part], bias, out_rows, row_mask, column, scale, limit, OUTPUTS, ACTIVATION, GATED, ACCUMULATE)
 
 
 @triton.jit
@@ -75,6 +97,7 @@ def matmul(
     out_stride,
     rows,
     scale,
+    limit,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -100,23 +123,77 @@ def matmul(
             factors = _tile(matrix, matrix_stride, first_column, OUTPUTS, first, INPUTS, TILE_OUTPUTS, TILE_INPUTS)
             total = tl.dot(some.to(factors.dtype), factors.T, total, input_precision="ieee")
         let_next_start(CHAINED)
-        row, parts = first_row + tl.arange(0, TILE_ROWS), (total,)
-        # A wide tile goes out in parts, or it would not fit the registers beside its residual.
-        if TILE_OUTPUTS >= 256:
-            left, right = _halves(total)
-            parts = _halves(left) + _halves(right)
-        elif TILE_OUTPUTS >= 128 and TILE_ROWS >= 128:
-            parts = _halves(total)
-        for part in tl.static_range(len(parts)):
-            _write(
-                parts[part],
-                bias,
-                out + row.to(tl.int64) * out_stride,
-                row < rows,
-                first_column + part * (TILE_OUTPUTS // len(parts)),
-                scale,
-                OUTPUTS,
-                ACTIVATION,
-                GATED,
-                ACCUMULATE,
-            )
+        row = first_row + tl.arange(0, TILE_ROWS)
+        out_rows = out + row.to(tl.int64) * out_stride
+        _write(total, bias, out_rows, row < rows, first_column, scale, limit, OUTPUTS, ACTIVATION, GATED, ACCUMULATE)
+
+
+@triton.jit
+def _listed_tile(tile, lists, list_stride, counts, COUNT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """Its matrix, which is past the last if the lists do not make so many tiles, and its entries, padded with -1."""
+    index = tl.arange(0, BLOCK)
+    tiles = tl.cdiv(tl.load(counts + index, index < COUNT, 0), ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    matrix, place = tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    return matrix, tl.load(
+        lists + matrix * list_stride + place, place < tl.load(counts + matrix, matrix < COUNT, 0), -1
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def bundled_matmul(
+    x,
+    x_stride,
+    choices,
+    matrices,
+    matrix_stride,
+    biases,
+    out,
+    out_stride,
+    lists,
+    list_stride,
+    counts,
+    rows,
+    limit,
+    COUNT: tl.constexpr,
+    PARTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SHARED_INPUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_COUNT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Over tiles of outputs, and tiles of rows that share a matrix. `matrices` has the rows of all, end to end.
+
+    The rows come from the lists of `experts.list_rows`. Without those, a part has one matrix for every row: the one
+    of its own number, or the one that the step's only row has in `choices`.
+    """
+    first_column, tile = tl.program_id(0) * TILE_OUTPUTS, tl.program_id(1)
+    wait_for_previous(CHAINED)
+    if lists is None:
+        part, row = (
+            tile // tl.cdiv(rows, TILE_ROWS),
+            tile % tl.cdiv(rows, TILE_ROWS) * TILE_ROWS + tl.arange(0, TILE_ROWS),
+        )
+        matrix, real = part if choices is None else tl.load(choices + part).to(tl.int32), row < rows
+    else:
+        matrix, entry = _listed_tile(tile, lists, list_stride, counts, COUNT, BLOCK_COUNT, TILE_ROWS)
+        row, part, real = entry // PARTS, entry % PARTS, entry >= 0
+    if matrix < COUNT:
+        x_rows = x + row.to(tl.int64) * x_stride + (0 if SHARED_INPUT else part * INPUTS)
+        first_output, end_output = matrix * OUTPUTS + first_column, (matrix + 1) * OUTPUTS
+        total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
+        for first in range(0, INPUTS, TILE_INPUTS):
+            column = first + tl.arange(0, TILE_INPUTS)[None, :]
+            some = tl.load(x_rows[:, None] + column, real[:, None] & (column < INPUTS), 0.0)
+            factors = _tile(matrices, matrix_stride, first_output, end_output, first, INPUTS, TILE_OUTPUTS, TILE_INPUTS)
+            total = tl.dot(some.to(factors.dtype), factors.T, total, input_precision="ieee")
+        let_next_start(CHAINED)
+        out_rows = out + row.to(tl.int64) * out_stride + part * (OUTPUTS // 2 if GATED else OUTPUTS)
+        bias = None if biases is None else biases + matrix * OUTPUTS
+        _write(total, bias, out_rows, real, first_column, 1.0, limit, OUTPUTS, ACTIVATION, GATED, False)

@@ -3,19 +3,8 @@
 import triton
 import triton.language as tl
 
+from baton.backends.torch.kernels.activations import activate
 from baton.backends.torch.kernels.chain import let_next_start, wait_for_previous
-
-
-@triton.jit
-def silu(x):
-    # The bound only keeps the exponential finite: the result is zero long before.
-    return x / (1 + tl.exp(tl.minimum(-x, 88.0)))
-
-
-@triton.jit
-def gelu_tanh(x):
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    return x / (1 + tl.exp(tl.minimum(-2 * 0.7978845608 * x * (1 + 0.044715 * x * x), 88.0)))
 
 
 @triton.jit
@@ -43,12 +32,45 @@ def norm(
     wait_for_previous(CHAINED)
     value = tl.load(x + row * x_stride + column, mask, 0.0)
     if gate is not None:
-        value *= silu(tl.load(gate + row * gate_stride + column, mask, 0.0))
+        value *= activate(tl.load(gate + row * gate_stride + column, mask, 0.0), "silu")
     if CENTERED:
         value = tl.where(mask, value - tl.sum(value) / WIDTH, 0.0)
     value = value * (1 / tl.sqrt(tl.sum(value * value) / WIDTH + epsilon)) * factor
     if bias is not None:
         value += tl.load(bias + column, mask, 0.0)
+    if ACCUMULATE:
+        value += tl.load(out + row * out_stride + column, mask, 0.0)
+        tl.debug_barrier()
+    tl.store(out + row * out_stride + column, value, mask)
+
+
+@triton.jit
+def elementwise(
+    x,
+    x_stride,
+    factor,
+    factor_stride,
+    out,
+    out_stride,
+    weight,
+    scale,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Over rows and blocks of columns."""
+    let_next_start(CHAINED)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = column < WIDTH
+    wait_for_previous(CHAINED)
+    value = activate(tl.load(x + row * x_stride + column, mask, 0.0), ACTIVATION)
+    if factor is not None:
+        value *= tl.load(factor + row * factor_stride + column, mask, 0.0)
+    if weight is not None:
+        value *= tl.load(weight + column, mask, 0.0)
+    value *= scale
     if ACCUMULATE:
         value += tl.load(out + row * out_stride + column, mask, 0.0)
         tl.debug_barrier()
@@ -62,14 +84,18 @@ def rope(
     angles,
     angles_stride,
     HEADS: tl.constexpr,
+    DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
+    let_next_start(CHAINED)
     row, head, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    wait_for_previous(CHAINED)
     cosine = tl.load(angles + row * angles_stride + index, index < HALF, 0.0)
     sine = tl.load(angles + row * angles_stride + HALF + index, index < HALF, 0.0)
-    places, mask = x + row * x_stride + head * 2 * HALF + index, (head < HEADS) & (index < HALF)
+    places, mask = x + row * x_stride + head * DIM + index, (head < HEADS) & (index < HALF)
     first, second = tl.load(places, mask, 0.0), tl.load(places + HALF, mask, 0.0)
     # In a small tile, several threads read each value that one of them is about to replace.
     tl.debug_barrier()
