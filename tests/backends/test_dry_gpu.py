@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from random_checkpoint import thinned
+from random_checkpoint import SHAPES, thinned
+
+from baton.deploy.sizing import GPU_MEMORY
 
 pytestmark = pytest.mark.timeout(600)
 # A capability, and the shared memory that a program may have there. Most GPUs before Hopper have the least.
@@ -20,7 +22,13 @@ CASES = [
     ("llama-8b", "bfloat16", SMALL, ("matmul", "attend")),
     ("gemma-4b", "bfloat16", SMALL, ("attend",)),
     ("granite-350m", "bfloat16", SMALL, ("convolution", "scan", "norm")),
+    ("deepseek-v3", "bfloat16", HOPPER, ("attend", "stage_tokens", "route", "list_rows", "bundled_matmul")),
+    ("gemma4-e2b", "bfloat16", HOPPER, ("attend", "elementwise")),
+    ("qwen3.5-35b-a3b", "bfloat16", SMALL, ("delta_rule", "weighted_sum", "bundled_matmul")),
 ]
+# Every kernel of every real shape on both chips, which takes a quarter of an hour.
+if os.environ.get("DRY_GPU") == "all":
+    CASES += [(shape, "bfloat16", chip, ("all",)) for shape in SHAPES if "toy" not in shape for chip in (HOPPER, SMALL)]
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +54,13 @@ def dry_run(tmp_path_factory):
 
 @pytest.mark.parametrize(("shape", "dtype", "chip", "names"), CASES, ids=str)
 def test_kernels_fit_the_chip_without_spills(dry_run, shape, dtype, chip, names):
-    kernels = dry_run(shape, dtype, chip, names)["kernels"]
-    assert {one["name"] for one in kernels} == set(names)
-    for one in kernels:
+    seen = dry_run(shape, dtype, chip, names)
+    assert {one["name"] for one in seen["kernels"]} == set(seen["launched"] if names == ("all",) else names)
+    for one in seen["kernels"]:
         assert one["shared_bytes"] <= chip[1] and 32 * one["warps"] * one["registers"] <= 65_536, one
         # Before Hopper, attention keeps its queries in registers too, and a few addresses have to make way.
         assert one["spilled_bytes"] <= (32 if (one["name"], chip) == ("attend", SMALL) else 0), one
-        assert one["tensor_cores"] == (one["name"] in ("matmul", "attend")), one
+        assert one["tensor_cores"] == (one["name"] in ("matmul", "bundled_matmul", "attend")), one
 
 
 def test_the_widest_heads_fit_the_smaller_gpus_in_fp32(dry_run):
@@ -66,6 +74,22 @@ def test_the_widest_heads_fit_the_smaller_gpus_in_fp32(dry_run):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_after_warming_up_no_step_compiles_or_waits(dry_run, case):
     assert (dry_run(*case)["late_variants"], dry_run(*case)["syncs"]) == ([], [])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_no_rotation_has_a_launch_of_its_own(dry_run, case):
+    assert "stage_tokens" in dry_run(*case)["launched"] and "rope" not in dry_run(*case)["launched"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_worker_starts_within_the_memory_that_it_is_given(dry_run, case):
+    """Beside its weights, pools and activations. The rest of its allowance is for CUDA's context and graphs."""
+    assert dry_run(*case)["more_bytes"] < GPU_MEMORY.worker_bytes * 3 // 4
+
+
+def test_a_layer_of_experts_keeps_to_its_launches(dry_run):
+    """DeepSeek's thinned form: 12 for each of two attentions, 3 for the dense layer and 10 for the experts."""
+    assert max(dry_run(*CASES[5])["launches"].values()) <= 2 * 12 + 3 + 10 + 30
 
 
 def test_every_kind_of_step_keeps_to_its_launches(dry_run):

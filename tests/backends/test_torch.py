@@ -31,7 +31,7 @@ from baton.deploy.setup import Wiring
 from baton.models.loader import load_model
 from baton.runner.runner import build_batch
 from support import DEVICE, ON_GPU
-from support.checkpoints import FAMILIES, assert_within, reference_logprobs, write_checkpoint
+from support.checkpoints import CONFIGS, FAMILIES, assert_within, reference_logprobs, write_checkpoint
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
 from support.executors import score, start_executor
 
@@ -54,9 +54,9 @@ def test_parity_with_pytorchs_ops(tiny, name, dtype):
     assert_within(np.abs(scores - reference_logprobs(model, tokens)), 0.002)
 
 
-@pytest.mark.parametrize("name", FAMILIES if ON_GPU else ["gpt2"])
+@pytest.mark.parametrize("name", CONFIGS if ON_GPU else ["gpt2", "qwen3_5_moe", "deepseek_v3"])
 def test_parity_with_triton(tiny, name):
-    tokens = random_prompt(300 if ON_GPU else 44)
+    tokens = random_prompt(300 if ON_GPU else 44 if name == "gpt2" else 6)
     scores = score("triton", load_model(str(tiny(name))), tokens)
     assert_within(np.abs(scores - reference_logprobs(tiny(name), tokens)), 0.002)
 

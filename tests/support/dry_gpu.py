@@ -3,7 +3,7 @@
 usage: dry_gpu.py FOLDER CAPABILITY SHARED_BYTES KERNEL...
 
 Tensors are on PyTorch's meta device, which has no values to read. Kernels are not launched, and only those that are
-named are compiled. It has to be a process without the interpreter.
+named are compiled, or "all". It has to be a process without the interpreter.
 """
 
 import json
@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import weakref
 from array import array
 from collections import Counter
 
@@ -24,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from baton.backends.executor import Capacity
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
+from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.launches.launch import Launch
 from baton.backends.torch.tiling import Chip
@@ -61,10 +63,25 @@ class Watch(TorchDispatchMode):
         return result
 
 
+class Weigh(TorchDispatchMode):
+    """Follows how much of the device's memory is in use."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak_bytes = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        result = op(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor) and result.is_meta and not op.is_view:
+            self.sizes[result.untyped_storage()] = result.untyped_storage().nbytes()
+            self.peak_bytes = max(self.peak_bytes, sum(self.sizes.values()))
+        return result
+
+
 def note_variant(*, key, fn, **_):
     """Whether to skip compiling it."""
     variants.add((fn.name, str(key)))
-    return fn.name.rpartition(".")[2] not in COMPILED
+    return fn.name.rpartition(".")[2] not in COMPILED and COMPILED != ["all"]
 
 
 def launch(self):
@@ -109,7 +126,10 @@ Chip.of = lambda _: Chip(int(CAPABILITY), 132, int(SHARED_BYTES))
 graph = load_model(FOLDER, weights=False).graph
 weights, pools = SharedMemory.create("weights", WeightLayout(graph).total_bytes), dict.fromkeys(graph.state_bytes, 4096)
 capacity = Capacity(2048, 256, 65_536, page_tokens=16, pool_sizes=pools, vocab_size=graph.logits.width)
-executor = TorchExecutor(graph, weights, capacity, device="meta", triton=True, threads=1)
+with Weigh() as memory:
+    executor = TorchExecutor(graph, weights, capacity, device="meta", triton=True, threads=1)
+expected_bytes = len(weights.bytes) + sum(pool.nbytes for pool in executor.tensors.pools.values())
+expected_bytes += TorchBackend("triton").activation_bytes(graph, capacity.max_rows)
 warmed, rng = set(variants), random.Random(0)
 greedy, top_p = Sampling(temperature=0), Sampling(temperature=1, top_p=0.9)
 kinds = {
@@ -123,4 +143,15 @@ for _ in range(12):
     spans = [(rng.randrange(33_000), 1) for _ in range(rng.choice([0, 1, 3, 17, 200]))]
     step([*spans, (rng.randrange(99), rng.choice([1, 2, 33, 300, 1800]))], rng.choice(manners), rng.random() < 0.3)
 seen = {"kernels": list(map(describe, kernels.values())), "late_variants": sorted(variants - warmed)}
-print(json.dumps({**seen, "launches": kinds, "syncs": syncs}))
+launched = {name.rpartition(".")[2] for name, _ in variants}
+print(
+    json.dumps(
+        {
+            **seen,
+            "launches": kinds,
+            "syncs": syncs,
+            "launched": sorted(launched),
+            "more_bytes": memory.peak_bytes - expected_bytes,
+        }
+    )
+)

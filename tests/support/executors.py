@@ -1,5 +1,6 @@
 """Any backend's executor, in this process and with pools that are full of NaN."""
 
+import functools
 from array import array
 
 import numpy as np
@@ -15,6 +16,20 @@ from support import DEVICE
 ALL_KERNELS = [*instruction_sets(), "torch", "triton"]
 
 
+@functools.cache
+def _speed_up_the_interpreter():
+    """It patches Triton's language anew for each call within a kernel, which takes most of its time. Once is enough."""
+    from triton.runtime import interpreter
+
+    patch_once = functools.cache(interpreter._patch_lang)
+
+    def call(helper, *arguments, **named):
+        patch_once(helper.fn)
+        return helper.rewrite()(*arguments, **named)
+
+    interpreter.InterpretedFunction.__call__ = call
+
+
 def backend_of(kernels):
     return TorchBackend(kernels) if kernels in ("torch", "triton") else NativeBackend(kernels)
 
@@ -22,6 +37,8 @@ def backend_of(kernels):
 def start_executor(kernels, graph, weights, *, sequences, length, threads=1, **sizes):
     backend, pages = backend_of(kernels), sequences * -(-length // sizes["page_tokens"])
     backend.check(graph)
+    if kernels == "triton":
+        _speed_up_the_interpreter()
     pool_sizes = {"full": pages, "window": pages, "state": 2 * sequences}
     capacity = Capacity(max_spans=sequences, max_length=length, pool_sizes=pool_sizes, **sizes)
     memory, device = backend.layout(graph).store(weights)[0], DEVICE if kernels == "triton" else "cpu"

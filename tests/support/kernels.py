@@ -43,7 +43,8 @@ def in_int16(values, weights):
 def factors(kernels, dtype, x, matrix):
     """The weight, and the two sides of a product as these kernels round them."""
     weight, matrix = stored_as(dtype, matrix)
-    if kernels == "triton":
+    # Under the interpreter, a matrix of bf16 is widened.
+    if kernels == "triton" and (ON_GPU or dtype != "bfloat16"):
         x = stored_as(dtype, x)[1]
     elif dtype != "float32" and kernels.startswith(("avx", "baseline")):
         x, matrix = in_int16(x, weights=False), in_int16(matrix, weights=True)

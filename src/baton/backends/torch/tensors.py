@@ -73,7 +73,7 @@ class Tensors:
         with warnings.catch_warnings(action="ignore"):
             tensor = torch.from_numpy(values).view(stored).reshape(spec.shape)
         dtype, inputs = stored if stored in narrow_types else torch.float32, spec.shape[-1]
-        if spec.use == "plain" or (spec.use == "matrix" and not inputs % _ALIGNMENT and dtype == stored):
+        if spec.use == "plain" or (spec.use != "gated" and not inputs % _ALIGNMENT and dtype == stored):
             return tensor.to(self.device, dtype)
         loaded = self._allocate(tensor.numel() // inputs, inputs, dtype)[:, :inputs].unflatten(0, spec.shape[:-1])
         # A gated matrix has its gate and up rows in turn.

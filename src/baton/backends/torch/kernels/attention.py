@@ -121,7 +121,7 @@ def _merge(top, weight, mixed, part_top, part_weight, part_mixed):
 
 
 @triton.jit
-def _merge_carried(top, weight, carried, part_top, part_weight, part_mixed, follows, goes_on):
+def _merge_carried(top, weight, carried, part_top, part_weight, part_mixed, merged_splits, goes_on):
     """The same with the earlier sums in memory, a piece at a time."""
     ROWS: tl.constexpr = part_mixed[0].shape[0]
     BLOCK: tl.constexpr = part_mixed[0].shape[1]
@@ -129,7 +129,7 @@ def _merge_carried(top, weight, carried, part_top, part_weight, part_mixed, foll
     for index in tl.static_range(len(part_mixed)):
         first = (program * len(part_mixed) + index) * ROWS * BLOCK
         places = carried + first + (tl.arange(0, ROWS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :])
-        earlier = (tl.load(places, tl.full([1, 1], follows, tl.int1), 0.0),)
+        earlier = (tl.load(places, tl.full([1, 1], merged_splits, tl.int32) > 0, 0.0),)
         new_top, new_weight, piece = _merge(top, weight, earlier, part_top, part_weight, (part_mixed[index],))
         tl.debug_barrier()
         if goes_on:
@@ -213,7 +213,7 @@ def attend(
             if carried is None:
                 top, weight, mixed = _merge(top, weight, mixed, part_top, part_weight, part_mixed)
             else:
-                turns = split > first_split, split + 1 < end_split
+                turns = split - first_split, split + 1 < end_split
                 top, weight, mixed = _merge_carried(top, weight, carried, part_top, part_weight, part_mixed, *turns)
         first_part = tl.load(fields + 6)
         if first_part < 0:
