@@ -1,13 +1,16 @@
 """Lays a graph's weights out in one block of shared memory, which every worker on the host maps."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 import xxhash
 
 from baton.backends.graph import Graph, WeightSpec
 from baton.backends.memory import SharedMemory
+from baton.backends.pieces import Piece, pieces_of, read_ahead
 from baton.backends.weight import Array, Weight
 
 _CACHE_LINE_BYTES = 64
@@ -31,18 +34,32 @@ class WeightLayout:
         data = memory.bytes[start : start + self._sizes[weight]]
         return data.view(np.float32).reshape(spec.shape) if spec.use == "plain" else data
 
-    def store(self, weights: Sequence[Weight]) -> tuple[SharedMemory, str]:
-        """Returns the memory, and a digest of the values that does not depend on the layout."""
-        memory = SharedMemory.create("weights", self.total_bytes)
-        memory.commit_as_huge_pages()
-        digest = xxhash.xxh3_128()
-        for index, (spec, weight) in enumerate(zip(self._specs, weights, strict=True)):
-            values = weight.read(spec.encoding.dtype)
-            digest.update(values.view(np.uint8).data)
-            if spec.use == "plain":
-                self.view(memory, index)[...] = values
-            else:
-                self._write_matrix(spec, 0, values.reshape(-1, spec.shape[-1]).view(np.uint8), self.view(memory, index))
+    def store(
+        self, weights: Sequence[Weight], on_progress: Callable[[int], object] = bool
+    ) -> tuple[SharedMemory, str]:
+        """Returns the memory, and a digest of the values that depends neither on the layout nor on the pieces.
+
+        `on_progress` is told how many of `total_bytes` are done.
+        """
+        memory, digest, done_bytes = SharedMemory.create("weights", self.total_bytes), xxhash.xxh3_128(), 0.0
+
+        def read(piece: Piece) -> Array:
+            index = piece.weight
+            if not piece.some.start:
+                memory.commit_as_huge_pages(self._offsets[index], self._sizes[index])
+            return weights[index].read(self._specs[index].encoding.dtype, piece.some)
+
+        with closing(read_ahead(pieces_of(self._specs), read)) as pieces:
+            for (index, some, _), values in pieces:
+                spec, target = self._specs[index], self.view(memory, index)
+                digest.update(values.view(np.uint8).data)
+                if spec.use == "plain":
+                    target[some] = values
+                else:
+                    rows = values.reshape(-1, spec.shape[-1]).view(np.uint8)
+                    self._write_matrix(spec, some.start * math.prod(spec.shape[1:-1]), rows, target)
+                done_bytes += self._sizes[index] * len(values) / spec.shape[0]
+                on_progress(int(done_bytes))
         return memory, digest.hexdigest()
 
     def _matrix_bytes(self, spec: WeightSpec) -> int:

@@ -5,10 +5,10 @@ It has no name in any file system, so it is gone with the last process that hold
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import os
+import sys
 import weakref
 
 import numpy as np
@@ -20,6 +20,7 @@ _MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE = 25, 0x10, 0x4000
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.mmap.restype = ctypes.c_void_p
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class SharedMemory:
@@ -33,27 +34,36 @@ class SharedMemory:
         # larger mapping, which reserves the addresses and in the end frees them.
         self._mapping = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         reserved = np.frombuffer(self._mapping, np.uint8)
-        self._start = -reserved.ctypes.data % HUGE_PAGE_BYTES
-        self.bytes: Array = reserved[self._start : self._start + size_bytes]
+        start = -reserved.ctypes.data % HUGE_PAGE_BYTES
+        self.bytes: Array = reserved[start : start + size_bytes]
         self.bytes.flags.writeable = writable
         address, protection = self.bytes.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE * writable
         if _libc.mmap(address, size_bytes, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._advise(mmap.MADV_HUGEPAGE)
+        _advise(self.bytes, mmap.MADV_HUGEPAGE)
 
     @staticmethod
     def create(label: str, size_bytes: int) -> SharedMemory:
         fd = os.memfd_create(f"baton-{label}")
-        os.ftruncate(fd, -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)
+        os.ftruncate(fd, _whole_huge_pages(size_bytes))
         return SharedMemory(fd, writable=True)
 
-    def commit_as_huge_pages(self) -> None:
-        """Takes all the memory now. Unlike the usual advice, this works where shared huge pages are off by default."""
-        # Collapsing skips a range with no page in it.
-        self.bytes[::HUGE_PAGE_BYTES] = 0
-        self._advise(_MADV_COLLAPSE)
+    def commit_as_huge_pages(self, offset_bytes: int = 0, size_bytes: int = sys.maxsize) -> None:
+        """Takes now the huge pages that begin in this range, and keeps what they hold.
 
-    def _advise(self, advice: int) -> None:
-        # Huge pages only add speed, and not every kernel has them.
-        with contextlib.suppress(OSError):
-            self._mapping.madvise(advice, self._start, len(self.bytes))
+        Unlike the usual advice, this works where shared huge pages are off by default.
+        """
+        start, end = (_whole_huge_pages(one) for one in (offset_bytes, offset_bytes + size_bytes))
+        pages = self.bytes[start : min(end, len(self.bytes))]
+        # Collapsing skips a range with no page in it, and a read makes one.
+        pages[::HUGE_PAGE_BYTES].sum()
+        _advise(pages, _MADV_COLLAPSE)
+
+
+def _whole_huge_pages(size_bytes: int) -> int:
+    return -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+
+
+def _advise(pages: Array, advice: int) -> None:
+    """Unlike `mmap.madvise`, it lets other threads run. It may fail, as huge pages only add speed."""
+    _libc.madvise(pages.ctypes.data, len(pages), advice)
