@@ -2,11 +2,15 @@
 
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
 from baton import LLM, StartupError
+from baton.backends.backend import Gpu
+from baton.backends.torch.backend import TorchBackend
+from baton.deploy import deployment, host
 from baton.models.loader import load_model
 from support.checkpoints import TEMPLATE, edit_json, write_checkpoint
 from support.engines import BATON
@@ -103,6 +107,80 @@ def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, copy_of):
         with pytest.raises(StartupError, match=f"{model} holds an adapter"):
             load_model(model)
     assert not any("safetensors" in path for path in hub.asked)
+
+
+def publish_large(hub, copy_of, **changes):
+    """By its config, its embedding and its head are each 512 MiB of fp32."""
+    edit_json((source := copy_of("llama")) / "config.json", vocab_size=2**27 // 96, **changes)
+    hub.publish(MODEL, source)
+
+
+def fetched_weights(hub):
+    return any(path.endswith(".safetensors") for path in hub.fetched)
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "options", "complaint"),
+    [
+        (1000, {}, r"needs 1.1 GiB of memory, but only 1,000.0 MiB .* would fit with --dtype bfloat16 \(515.\d MiB of"),
+        (620, {}, r"It would fit with --dtype bfloat16 --quantization int8 \(4\d\d.\d MiB of weights"),
+        (620, {"dtype": "float16"}, r"needs 643.\d MiB .* It would fit with --quantization int8"),
+        (300, {}, "It would not fit even with --dtype bfloat16 --quantization int8"),
+        (1200, {"decode": 2}, "or use fewer workers"),
+        (1200, {"kv_cache_tokens": 10**6}, "lower --kv-cache-tokens"),
+        (1200, {"max_model_len": 10**6}, "more than the model's 2048 tokens"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_its_download(
+    hub, copy_of, monkeypatch, free_mib, options, complaint
+):
+    publish_large(hub, copy_of)
+    hub.stated_bytes["model.safetensors"] = 1 << 30
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: free_mib << 20)
+    with pytest.raises(StartupError, match=complaint):
+        LLM(MODEL, **options)
+    assert not fetched_weights(hub)
+
+
+@pytest.mark.parametrize(
+    ("changes", "file_mib", "options"),
+    [
+        ({}, 1024, {"dtype": "bfloat16"}),
+        ({"tie_word_embeddings": True}, 1024, {}),
+        ({"tie_word_embeddings": True}, 512, {"quantization": "int8", "decode": 3}),
+        ({}, 512, {}),
+        ({"dtype": "bfloat16"}, 4096, {}),
+    ],
+    ids=["halved", "tied", "quantized", "the config overstates its type", "the file has other towers"],
+)
+def test_a_model_that_fits_is_not_refused(hub, copy_of, monkeypatch, changes, file_mib, options):
+    publish_large(hub, copy_of, **changes)
+    hub.stated_bytes["model.safetensors"] = file_mib << 20
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 660 << 20)
+    # The file is not what was stated, so that the test need not move so much.
+    with pytest.raises(StartupError, match=r"(?i)consistency check|has shape"):
+        LLM(MODEL, **options)
+    assert fetched_weights(hub)
+
+
+def test_a_model_too_large_for_the_gpu_is_refused_before_its_download(hub, copy_of, monkeypatch):
+    publish_large(hub, copy_of, dtype="bfloat16")
+    monkeypatch.setattr(deployment, "choose_backend", lambda *_: TorchBackend("triton", (Gpu(0, 2200 << 20),)))
+    with pytest.raises(StartupError, match=r"needs 2.5 GiB of GPU memory, but only 2.1 GiB .* fit with --device cpu"):
+        LLM(MODEL)
+    assert not fetched_weights(hub)
+
+
+def test_the_disk_must_hold_the_shards_that_are_not_cached(hub, tmp_path, monkeypatch):
+    hub.publish(MODEL, source := write_checkpoint(tmp_path / "source", "llama", max_shard_size="300KB"))
+    first, *others = sorted(source.glob("*.safetensors"))
+    free = SimpleNamespace(free=sum(shard.stat().st_size for shard in others))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: free)
+    with pytest.raises(StartupError, match=r"needs 1.\d MiB of disk, but only .* is free in .*cache: .*HF_HUB_CACHE"):
+        load_model(MODEL)
+    assert not fetched_weights(hub)
+    cache_singly(first.name)
+    assert names(load_model(MODEL).folder) == names(source)
 
 
 @pytest.mark.parametrize(

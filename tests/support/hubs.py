@@ -14,7 +14,9 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.models, self.asked = {}, []
+        self.models, self.asked, self.fetched = {}, [], []
+        # By a file's name: the size that it is said to have until it is fetched.
+        self.stated_bytes = {}
         self.env = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_CACHE": str(cache)}
 
     def publish(self, model, folder, revision="main"):
@@ -48,7 +50,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (folder / name).exists():
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         body = (folder / name).read_bytes()
-        return self._reply(200, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}, body)
+        headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}
+        if self.command == "GET":
+            self.server.fetched.append(self.path)
+        elif name in self.server.stated_bytes:
+            headers["X-Linked-Size"] = self.server.stated_bytes[name]
+        return self._reply(200, headers, body)
 
     do_HEAD = do_GET
 

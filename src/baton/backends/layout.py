@@ -34,9 +34,7 @@ class WeightLayout:
         data = memory.bytes[start : start + self._sizes[weight]]
         return data.view(np.float32).reshape(spec.shape) if spec.use == "plain" else data
 
-    def store(
-        self, weights: Sequence[Weight], on_progress: Callable[[int], object] = bool
-    ) -> tuple[SharedMemory, str]:
+    def store(self, weights: Sequence[Weight], on_progress: Callable[[int], object] = bool) -> tuple[SharedMemory, str]:
         """Returns the memory, and a digest of the values that depends neither on the layout nor on the pieces.
 
         `on_progress` is told how many of `total_bytes` are done.

@@ -14,13 +14,16 @@ from baton.backends.memory import SharedMemory
 from baton.backends.state import page_fingerprint
 from baton.core.errors import StartupError
 from baton.core.experts import Sparsity
+from baton.core.sizes import describe_bytes
 from baton.core.state import Kind
 from baton.deploy import host
+from baton.deploy.fitting import fitted_pools
 from baton.deploy.front import Front, load_front
 from baton.deploy.options import Options
 from baton.deploy.pools import POOL_NAMES
+from baton.deploy.progress import loading_progress
 from baton.deploy.setup import Wiring, WorkerSetup
-from baton.deploy.sizing import context_tokens, describe_bytes, share_cores, size_all_pools, with_room_for
+from baton.deploy.sizing import context_tokens, share_cores, with_room_for
 from baton.models.loader import Model, load_model
 from baton.protocol.control import Role
 from baton.protocol.messages import Fingerprint
@@ -59,7 +62,7 @@ def prepare(
     *,
     shares_host: bool = False,
 ) -> Deployment:
-    """The checks that are quick come before the packing, which for a large model is not.
+    """The checks that are quick come before the download and the packing, which for a large model are not.
 
     With `shares_host`, other workers may be on this host, so these take only their cores' share of its memory.
     """
@@ -67,23 +70,33 @@ def prepare(
     backend = choose_backend(options.device, options.backend, options.quantization)
     if options.transport == "nixl" and not is_installed("nixl"):
         raise StartupError('--transport nixl needs NIXL: install the extra with pip install ".[nixl]"')
-    served_tokens = max(own.max_model_len or 0 for own in (options, *own_options))
-    model = load_model(
-        model_name, options.weight_type, options.quantization, revision=options.revision, served_tokens=served_tokens
-    )
-    backend.check(model.graph)
-    contexts = [context_tokens(own, model.max_length) for own in own_options]
-    front = load_front(model, options)
-
-    graph, cores, quota = model.graph, host.physical_cores(), host.cpu_quota()
-    backend, spec = with_room_for(backend, graph), graph.state_spec(options.block_size)
+    cores, quota = host.physical_cores(), host.cpu_quota()
     shares = share_cores([own.threads for own in own_options], cores, quota)
     threads = sum(share.threads for share in shares)
     host_share = min(1, threads / min(len(cores), quota)) if shares_host else 1
-    pools = size_all_pools(spec, list(zip(own_options, contexts, strict=True)), graph, backend, host_share)
-    weights, digest = backend.layout(graph, threads).store(model.weights)
 
-    fingerprint = front.identity | _fingerprint(model, digest, spec.page_tokens, backend)
+    def fit(model: Model) -> tuple[list[int], list[dict[Kind, int]]]:
+        """Each worker's context and pools."""
+        backend.check(model.graph)
+        contexts = [context_tokens(own, model.max_length) for own in own_options]
+        return contexts, fitted_pools(model.graph, backend, list(zip(own_options, contexts, strict=True)), host_share)
+
+    served_tokens = max(own.max_model_len or 0 for own in (options, *own_options))
+    model = load_model(
+        model_name,
+        options.weight_type,
+        options.quantization,
+        revision=options.revision,
+        served_tokens=served_tokens,
+        before_download=fit,
+    )
+    graph, front = model.graph, load_front(model, options)
+    (contexts, pools), backend = fit(model), with_room_for(backend, graph)
+    layout = backend.layout(graph, threads)
+    with loading_progress(layout.total_bytes) as show:
+        weights, digest = layout.store(model.weights, show)
+
+    fingerprint = front.identity | _fingerprint(model, digest, options.block_size, backend)
     fingerprint["transport"] = "nixl" if options.transport == "nixl" else "shm or tcp"
     workers = [
         WorkerSetup(

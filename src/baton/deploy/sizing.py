@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from baton.backends.choose import AnyBackend
 from baton.backends.graph import Graph
 from baton.core.errors import StartupError
+from baton.core.sizes import describe_bytes
 from baton.core.state import Kind, StateSpec
 from baton.deploy import host
 from baton.deploy.options import Options
@@ -45,26 +46,27 @@ class CoreShare(NamedTuple):
     cpus: list[int]
 
 
-def describe_bytes(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
 def context_tokens(options: Options, model_limit: int | None) -> int:
     if model_limit and (options.max_model_len or 0) > model_limit:
         raise StartupError(f"--max-model-len {options.max_model_len} is more than the model's {model_limit} tokens")
     return options.max_model_len or model_limit or DEFAULT_CONTEXT_TOKENS
 
 
-def with_room_for(backend: AnyBackend, graph: Graph) -> AnyBackend:
+def with_roomy_gpus(backend: AnyBackend, graph: Graph) -> AnyBackend:
     """The emptiest GPUs first, without those that other programs have filled. One always stays."""
     need_bytes = backend.layout(graph).total_bytes + GPU_MEMORY.worker_bytes
     # In whole GiB, so that idle GPUs keep their order.
     gpus = sorted(backend.gpus, key=lambda gpu: -(gpu.free_bytes >> 30))
-    roomy = [gpu for gpu in gpus if gpu.free_bytes > need_bytes] or gpus[:1]
-    for gpu in gpus:
-        if gpu not in roomy:
+    return replace(backend, gpus=tuple([gpu for gpu in gpus if gpu.free_bytes > need_bytes] or gpus[:1]))
+
+
+def with_room_for(backend: AnyBackend, graph: Graph) -> AnyBackend:
+    """The same, with a warning for each GPU that is left out."""
+    roomy = with_roomy_gpus(backend, graph)
+    for gpu in backend.gpus:
+        if gpu not in roomy.gpus:
             _logger.warning("cuda:%d is left out: only %s of it is free", gpu.ordinal, describe_bytes(gpu.free_bytes))
-    return replace(backend, gpus=tuple(roomy))
+    return roomy
 
 
 def size_all_pools(
@@ -100,7 +102,7 @@ def size_pools(
         need = describe_bytes(available_bytes - spare_bytes)
         raise StartupError(
             f"the model needs {need} of {memory.name}, but only {describe_bytes(available_bytes)} is available: "
-            "free some, or use fewer workers or a smaller model or --dtype"
+            f"free some, or use {'fewer workers or ' * (len(workers) > 1)}a smaller model"
         )
     asked = [_asked_sizes(spec, options) for options, _ in workers]
     asked_bytes = sum(count * spec.unit_bytes[kind] for sizes in asked for kind, count in sizes.items())

@@ -1,6 +1,9 @@
 """From a model's name to its graph. No weight is read until a backend asks for it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ from baton.backends.encoding import DType
 from baton.backends.graph import Graph
 from baton.backends.weight import Weight
 from baton.models.blocks.base import ModelBlocks
-from baton.models.checkpoints.checkpoint import Outline
+from baton.models.checkpoints.checkpoint import Checkpoint, Outline
 from baton.models.checkpoints.safetensors import Safetensors
 from baton.models.checkpoints.safetensors_files import read_config
 from baton.models.config import Config, read_json
@@ -38,12 +41,37 @@ def load_model(
     weights: bool = True,
     revision: str | None = None,
     served_tokens: int | None = None,
+    before_download: Callable[[Model], object] = bool,
 ) -> Model:
-    """Without `weights`, none are downloaded or looked for. `served_tokens` is the context that was asked for."""
-    folder = find_model(name, lambda folder: family_of(read_config(folder)), weights=weights, revision=revision)
+    """Without `weights`, none are downloaded or looked for. `served_tokens` is the context that was asked for.
+
+    If weights have to be downloaded, `before_download` gets the model as its config tells it, and may raise.
+    """
+
+    def check_weights(folder: Path, file_bytes: int) -> None:
+        outline = partial(_build, folder, Outline, quantization=quantization, served_tokens=served_tokens)
+        model = outline(dtype)
+        # Some configs still say float32 though the weights were saved in 16 bits.
+        if not dtype and file_bytes < 3 * sum(math.prod(weight.shape) for weight in model.weights):
+            model = outline("bfloat16")
+        before_download(model)
+
+    folder = find_model(
+        name, lambda folder: family_of(read_config(folder)), check_weights, weights=weights, revision=revision
+    )
+    return _build(folder, partial(Safetensors, folder) if weights else Outline, dtype, quantization, served_tokens)
+
+
+def _build(
+    folder: Path,
+    open_checkpoint: Callable[[Config], Checkpoint],
+    dtype: DType | None,
+    quantization: str | None,
+    served_tokens: int | None,
+) -> Model:
     config = read_config(folder)
     family, builder = family_of(config), GraphBuilder(dtype, quantization)
-    blocks = ModelBlocks(Safetensors(folder, config) if weights else Outline(config), builder, served_tokens)
+    blocks = ModelBlocks(open_checkpoint(config), builder, served_tokens)
     graph = builder.finish(family(blocks))
     path = folder / "generation_config.json"
     generation = Config(read_json(path) if path.exists() else {}, str(path))
