@@ -9,6 +9,7 @@ from baton.text.constraints import Compiler, Vocabulary
 from baton.text.conversation import Conversation, Message
 from baton.text.prompts import Prompter
 from support.checkpoints import build_model, edit_json, write_tokenizer
+from support.formats import FAMILIES
 
 HI = [{"role": "user", "content": "Hi"}]
 WEATHER_SCHEMA = {
@@ -51,12 +52,18 @@ TEMPLATES = {
 def write_chat_tokenizer(folder, style, markers_are_tokens=True, pieces=()):
     write_tokenizer(folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if markers_are_tokens:
+    if style in FAMILIES:
+        # The usual EOS is one of these formats' markers.
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str().replace("<|end|>", "<|stop|>"))
+        tokenizer.add_special_tokens(FAMILIES[style].markers if markers_are_tokens else [])
+        edit_json(folder / "tokenizer_config.json", eos_token="<|stop|>")
+    elif markers_are_tokens:
         tokenizer.add_special_tokens(SPECIAL_MARKERS)
         tokenizer.add_tokens(ADDED_MARKERS)
     tokenizer.add_tokens([piece for piece in pieces if tokenizer.token_to_id(piece) is None])
     tokenizer.save(str(folder / "tokenizer.json"))
-    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATES[style])
+    template = FAMILIES[style].template if style in FAMILIES else TEMPLATES[style]
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
     return tokenizer
 
 

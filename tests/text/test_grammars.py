@@ -11,14 +11,8 @@ import pytest
 from baton import InvalidRequestError
 from baton.text.conversation import Message
 from support.chats import CLOCK, TEMPLATES, TOOLS, WEATHER, WEATHER_SCHEMA
-from support.walkers import Walker
 
 STRICT = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
-
-
-@pytest.fixture(scope="module")
-def walker(tmp_path_factory):
-    return functools.cache(lambda style, as_tokens=True: Walker(tmp_path_factory.mktemp("chat"), style, as_tokens))
 
 
 def check_calls(blocks):

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.api.writer import Blocks
-from baton.text.dialect import Layout, call_format, reasoning_after
-from baton.text.message import MessageParser
+from baton.text.calls.known import call_format
+from baton.text.calls.shared.types import ArgumentTypes
+from baton.text.message import Layout, MessageParser
+from baton.text.reasoning import start_after
 from support.chats import TEMPLATES
 
 A, B = '{"name": "a", "arguments": {"x": "}\\"]"}}', '{"name": "b", "arguments": {}}'
@@ -17,8 +19,8 @@ CALL_A, CALL_B = ("a", '{"x": "}\\"]"}'), ("b", "{}")
 
 def parse(style, pieces, tools=("a", "b"), parallel=True):
     template = TEMPLATES[style]
-    reasoning = reasoning_after(template, "<think>\n" if style == "always thinking" else "")
-    parser = MessageParser(Layout(*reasoning, call_format(template), frozenset(tools), parallel))
+    start = start_after(template, "<think>\n" if style == "always thinking" else "")
+    parser = MessageParser(Layout(start, call_format(template), dict.fromkeys(tools, ArgumentTypes({})), parallel))
     parts = [part for piece in pieces for part in parser.feed(piece, ended=False)] + parser.feed("", ended=True)
     return [(block.name if block.kind == "call" else block.kind, block.text) for block in Blocks.of(parts)]
 

@@ -14,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton import InvalidRequestError
-from baton.core.errors import GenerationError
 from support.walkers import Walker
 
 
@@ -49,12 +48,7 @@ def walker(tmp_path_factory):
 
 
 def allows(walker, schema, value):
-    _, matcher = walker.start({"json_schema": schema}, {})
-    try:
-        (mask,) = matcher.masks(walker.tokenizer.encode(json.dumps(value, ensure_ascii=False)), [])
-    except GenerationError:
-        return False
-    return bool(mask[0] & 1)
+    return walker.allows(json.dumps(value, ensure_ascii=False), {"json_schema": schema})
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,11 @@ class Generation:
             delta = reply.take(update.tokens, ended=update.finish is not None)
             if update.finish:
                 del self._unfinished[update.request]
-                if update.finish in ("error", "cancelled") and not reply.met_stop_string:
+                if update.finish in ("error", "cancelled") and not reply.stopped_in_text:
                     if update.bad_grammar:
                         raise InvalidRequestError(update.error, "response_format")
                     raise GenerationError(update.error or "the request was cancelled")
-            elif reply.met_stop_string:
+            elif reply.stopped_in_text:
                 self._engine.cancel(update.request, answered=True)
             if delta.text or delta.tokens or delta.finish:
                 yield index, delta

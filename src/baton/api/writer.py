@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from baton.api.errors import Problem
 from baton.api.generation import Generation
-from baton.text.message import Part
+from baton.text.calls.shared.reader import Part
 from baton.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

@@ -1,7 +1,6 @@
 """A chat, in the shape of OpenAI's. The other APIs are translated into it."""
 
 import json
-from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -65,17 +64,21 @@ class Message(Struct):
     function_call: FunctionCall | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    # Only to be refused, since a model would otherwise answer as if it had seen them.
+    images: Any = None
+    audio: Any = None
 
-    def for_template(self, spell_id: Callable[[str], str]) -> dict[str, Any]:
+    def for_template(self) -> dict[str, Any]:
+        if self.images or self.audio:
+            raise unsupported(f"{'images' if self.images else 'audio'}, in a message,", "messages")
         if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequestError(f"a {self.role} message needs content", "messages")
         calls = self.tool_calls or ([PastCall(self.function_call)] if self.function_call else [])
         fields = {
             "name": self.name,
-            "tool_call_id": self.tool_call_id and spell_id(self.tool_call_id),
+            "tool_call_id": self.tool_call_id,
             "tool_calls": [
-                {"id": spell_id(call.id or ""), "type": "function", "function": call.function.for_template()}
-                for call in calls
+                {"id": call.id or "", "type": "function", "function": call.function.for_template()} for call in calls
             ],
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
@@ -89,6 +92,13 @@ class Tool(Struct, frozen=True):
     strict: bool
     # As it was sent, because templates print it, keys in order.
     for_template: dict[str, Any]
+
+    @property
+    def argument_schema(self) -> dict[str, Any]:
+        schema = self.parameters or {"properties": {}}
+        if schema.get("properties") == {} and schema.keys() <= {"type", "properties", "required", "title"}:
+            schema = {"additionalProperties": False}
+        return {**schema, "type": "object"}
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Tool":

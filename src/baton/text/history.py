@@ -15,7 +15,7 @@ _SYSTEM_ROLES = "system", "developer"
 
 def rewritings(messages: History) -> Iterator[History]:
     """For a history that is refused. Each goes further than the one before."""
-    for rewrite in (_merge_turns, _later_system_as_user, _fold_into_results, _one_call_per_turn, _system_as_user):
+    for rewrite in (_merge_turns, _later_system_as_user, _fold_into_results, one_call_per_turn, _system_as_user):
         if (rewritten := rewrite(messages)) != messages:
             yield (messages := rewritten)
 
@@ -27,10 +27,47 @@ def repairs() -> list[Rewrite]:
         _later_system_as_user,
         _system_as_user,
         _merge_turns,
-        _remarks_before_calls,
+        remarks_before_calls,
         _remarks_into_results,
         _tools_as_text,
     ]
+
+
+def spellings(messages: History) -> Iterator[History]:
+    """As it is, and then for templates that take past arguments only as objects, or only as text."""
+    yield messages
+    for respell in (as_object, as_text):
+        respelt = [_with_arguments(message, respell) if message.get("tool_calls") else message for message in messages]
+        if respelt != messages:
+            yield respelt
+
+
+def without(message: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name != key}
+
+
+def with_results_as(role: str, messages: History) -> History:
+    return [message | {"role": role} if message["role"] == "tool" else message for message in messages]
+
+
+def with_system_turn(messages: History) -> History:
+    return messages if _leading_system_turns(messages) else [{"role": "system", "content": ""}, *messages]
+
+
+def _with_arguments(message: dict[str, Any], respell: Callable[[Any], Any]) -> dict[str, Any]:
+    calls = [
+        call | {"function": call["function"] | {"arguments": respell(call["function"].get("arguments", {}))}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
+def as_object(arguments: Any) -> dict[str, Any]:
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _merge_turns(messages: History) -> History:
@@ -60,7 +97,7 @@ def _system_as_user(messages: History) -> History:
     return _merge_turns([one | {"role": "user"} if one["role"] in _SYSTEM_ROLES else one for one in messages])
 
 
-def _remarks_before_calls(messages: History) -> History:
+def remarks_before_calls(messages: History) -> History:
     """For templates that show a turn's calls in place of its text."""
     split: History = []
     for message in messages:
@@ -85,12 +122,12 @@ def _remarks_into_results(messages: History) -> History:
 def _tools_as_text(messages: History) -> History:
     """For templates that know no results. A call is written as Baton reads it from such a model."""
 
-    def as_text(message: dict[str, Any]) -> dict[str, Any]:
+    def in_text(message: dict[str, Any]) -> dict[str, Any]:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
         role = "user" if message["role"] == "tool" else message["role"]
         return {"role": role, "content": "\n".join(filter(None, [message["content"], *calls]))}
 
-    return _merge_turns([as_text(one) if one["role"] == "tool" or "tool_calls" in one else one for one in messages])
+    return _merge_turns([in_text(one) if one["role"] == "tool" or "tool_calls" in one else one for one in messages])
 
 
 def _leading_system_turns(messages: History) -> int:
@@ -106,8 +143,8 @@ def _fold_into_results(messages: History) -> History:
     return folded
 
 
-def _one_call_per_turn(messages: History) -> History:
-    """Llama 3's limit. Each call is then followed by its own result."""
+def one_call_per_turn(messages: History) -> History:
+    """For templates that take or show only one. Each call is then followed by its own result."""
     split: History = []
     later_calls: dict[str, list[dict[str, Any]]] = {}
 

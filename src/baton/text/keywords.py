@@ -74,7 +74,7 @@ def _restate_look_arounds(node: Schema) -> None:
             node["pattern"] = plain_start + pattern.removeprefix(start)
             _also(node, {"pattern": other_pattern})
     # A decimal is a number or a string of one, so the number will do.
-    branches = [one for one in _listed(node.get("anyOf")) if isinstance(one, dict)]
+    branches = [one for one in listed(node.get("anyOf")) if isinstance(one, dict)]
     if any(branch.get("type") == "number" for branch in branches):
         for branch in branches:
             if str(branch.get("pattern")).startswith(_PYDANTIC_DECIMAL):
@@ -129,14 +129,14 @@ def _restate_one_of(node: Schema, root: Schema) -> None:
         return
     branches = [list(_leaves(branch, root)) for branch in node["oneOf"]]
     objects = [leaf for leaves in branches for leaf in leaves if leaf.get("type", node.get("type")) == "object"]
-    named = [_mapping(node.get("discriminator")).get("propertyName")]
-    for tag in [*named, *(_mapping(objects[0].get("properties")) if objects else ())]:
+    named = [mapping(node.get("discriminator")).get("propertyName")]
+    for tag in [*named, *(mapping(objects[0].get("properties")) if objects else ())]:
         if isinstance(tag, str | None) and _are_told_apart(branches, tag, node.get("type"), root):
             node["anyOf"] = node.pop("oneOf")
             # A tag with a default is optional, and an object without it would match several.
             for leaf in objects:
-                if tag is not None and tag not in _listed(leaf.get("required")):
-                    leaf["required"] = [*_listed(leaf.get("required")), tag]
+                if tag is not None and tag not in listed(leaf.get("required")):
+                    leaf["required"] = [*listed(leaf.get("required")), tag]
             return
 
 
@@ -150,7 +150,7 @@ def _are_told_apart(branches: list[list[Schema]], tag: str | None, shared_type: 
             if kind != "object" or tag is None:
                 marks.add(kind.replace("integer", "number"))
                 continue
-            values = _constants(_mapping(_followed(_mapping(leaf.get("properties")).get(tag), root)))
+            values = _constants(mapping(_followed(mapping(leaf.get("properties")).get(tag), root)))
             if not values or any(isinstance(value, dict | list) for value in values):
                 return False
             marks.update((kind, value) for value in values)
@@ -164,8 +164,8 @@ def _leaves(schema: Any, root: Schema) -> Iterator[Schema]:
     """Whatever matches the schema matches one of these."""
     pending, seen = [schema], set()
     while pending:
-        target = _mapping(_followed(pending.pop(), root))
-        if not (branches := _listed(target.get("oneOf") or target.get("anyOf"))):
+        target = mapping(_followed(pending.pop(), root))
+        if not (branches := listed(target.get("oneOf") or target.get("anyOf"))):
             yield target
         elif id(target) not in seen:
             seen.add(id(target))
@@ -174,22 +174,29 @@ def _leaves(schema: Any, root: Schema) -> Iterator[Schema]:
 
 def _followed(schema: Any, root: Schema) -> Any:
     """What a plain reference into the same document points to. Anything else comes back as it is."""
-    reference = _mapping(schema).get("$ref")
+    reference = mapping(schema).get("$ref")
     if not (isinstance(reference, str) and reference.startswith("#/") and schema.keys() - _ANNOTATIONS == {"$ref"}):
         return schema
-    target: Any = root
-    for name in unquote(reference).split("/")[1:]:
-        target = _mapping(target).get(name.replace("~1", "/").replace("~0", "~"))
-    return schema if target is None else target
+    return schema if (target := pointed_at(reference, root)) is None else target
+
+
+def pointed_at(reference: str, root: Schema) -> Any:
+    """None unless the reference is a path in this document."""
+    start, *path = unquote(reference).split("/")
+    target: Any = root if start == "#" else None
+    for name in path:
+        members = {str(at): item for at, item in enumerate(target)} if isinstance(target, list) else mapping(target)
+        target = members.get(name.replace("~1", "/").replace("~0", "~"))
+    return target
 
 
 def _constants(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _mapping(value: object) -> Schema:
+def mapping(value: object) -> Schema:
     return value if isinstance(value, dict) else {}

@@ -15,10 +15,15 @@ from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
 from baton.core.request import Request
 from baton.text.abandoning import stop_if_abandoned
+from baton.text.calls.known import call_format
+from baton.text.calls.plain import PLAIN_JSON
+from baton.text.calls.shared.format import Chat
+from baton.text.calls.shared.types import ArgumentTypes
 from baton.text.constraints import Compiler
-from baton.text.conversation import Conversation, join_text
-from baton.text.dialect import PLAIN_JSON, Layout, call_format, ends_reasoning, reasoning_after
+from baton.text.conversation import Conversation
 from baton.text.grammars import Calling, write_grammar
+from baton.text.message import Layout
+from baton.text.reasoning import start_after
 from baton.text.rendering import render_all_text
 from baton.text.reply import Reply
 from baton.text.shaping import sampling_for, settle_sampling
@@ -90,7 +95,7 @@ class Prompter:
         for (layout, calling), alike in itertools.groupby(prompts, lambda prompt: (prompt.layout, prompt.calling)):
             limited = [(prompt, self._max_length(len(prompt.tokens), params)) for prompt in alike]
             grammar = write_grammar(params, layout or Layout(), calling, self.tokenizer.added_token, self.compiler)
-            shared = self._shared_request(params, grammar)
+            shared = self._shared_request(params, grammar, layout.calls.ends if layout else ())
             for prompt, max_length in limited:
                 first = _request_for(prompt.tokens, max_length, shared, params, choices)
                 for choice in range(choices):
@@ -107,20 +112,27 @@ class Prompter:
         calls = call_format(template)
         if callable_tools and calls is PLAIN_JSON:
             _warn_of_unknown_format()
+        messages = [message.for_template() for message in conversation.messages]
+        given = Chat(messages, [tool.for_template for tool in tools], conversation.template_variables)
+        chat = calls.adapt(given, template)
         render = functools.partial(
             self.tokenizer.render,
             template,
-            variables=conversation.template_variables,
-            tools=[tool.for_template for tool in tools] or None,
+            variables=chat.variables,
+            tools=chat.tools or None,
             add_generation_prompt=conversation.ending == "prompt",
             continue_final_message=conversation.ending == "open",
         )
-        text = render_all_text(render, [message.for_template(calls.spell_id) for message in conversation.messages])
-        names = frozenset(tool.name for tool in callable_tools)
-        begun = join_text(conversation.messages[-1].content, "messages") if conversation.ending == "open" else ""
-        reasoning, reasons = reasoning_after(template, text, begun)
-        continues = bool(begun.strip()) and not reasons and not ends_reasoning(begun)
-        layout = Layout(reasoning, reasons, calls, names, conversation.parallel_calls, continues)
+        text = render_all_text(render, chat.messages)
+        if conversation.ending == "prompt":
+            text = calls.complete_prompt(text)
+        layout = Layout(
+            start_after(template, text, messages[-1]["content"] if conversation.ending == "open" else ""),
+            calls,
+            {tool.name: ArgumentTypes(tool.parameters or {}) for tool in callable_tools},
+            conversation.parallel_calls,
+            sum(len(message.get("tool_calls", ())) for message in messages),
+        )
         return text, layout, Calling(callable_tools, conversation.tool_choice == "required")
 
     def _max_length(self, length: int, params: SamplingParams) -> int:
@@ -133,12 +145,13 @@ class Prompter:
             wanted = max(wanted, self.sampling_defaults.get("max_tokens", self.cache_tokens))
         return min(self.cache_tokens, length + wanted)
 
-    def _shared_request(self, params: SamplingParams, grammar: str) -> Request:
+    def _shared_request(self, params: SamplingParams, grammar: str, end_markers: Iterable[str]) -> Request:
         """All that does not depend on the prompt, so that it is worked out and held once."""
         if grammar and not self.eos_token_ids:
             raise InvalidRequestError("this model has no EOS token with which a grammar could end a reply")
         # Nothing but EOS can follow the end of a grammar.
-        eos = frozenset() if params.ignore_eos and not grammar else self.eos_token_ids
+        ends = {token for token in map(self.tokenizer.added_token, end_markers) if token is not None}
+        eos = frozenset() if params.ignore_eos and not grammar else self.eos_token_ids | ends
         stops, salt = eos | frozenset(params.stop_token_ids), (params.cache_salt or "").encode(errors="surrogatepass")
         sampling = settle_sampling(params, self.sampling_defaults, stops, grammar)
         return Request([], 0, 0, sampling, stops, cache_salt=salt and hashlib.sha256(salt).digest())

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from baton.core.params import SamplingParams
 from baton.core.request import Request, Token
-from baton.text.dialect import Layout
-from baton.text.message import MessageParser, Part
+from baton.text.calls.shared.reader import Part
+from baton.text.message import Layout, MessageParser
 from baton.text.stops import StopFilter
 from baton.text.tokenizer import Tokenizer
 
@@ -43,7 +43,10 @@ class Reply:
         self.output_tokens = self.reasoning_tokens = self.cached_tokens = 0
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopFilter(params.stops)
+        # Those that are tokens are among the request's stop tokens.
+        ends = layout.calls.ends if layout and not params.ignore_eos else ()
+        self._end_markers = [end for end in ends if tokenizer.added_token(end) is None and end not in params.stops]
+        self._stops = StopFilter([*params.stops, *self._end_markers])
         self._min_tokens = params.min_tokens
         self._parser = MessageParser(layout) if layout else None
         self._markers = {tokenizer.added_token(marker) for marker in layout.markers} if layout else set()
@@ -62,8 +65,13 @@ class Reply:
         return self.request.report_from < self.request.max_length
 
     @property
+    def stopped_in_text(self) -> bool:
+        """The engine sees only tokens, so it has yet to be told."""
+        return self._stops.met is not None
+
+    @property
     def met_stop_string(self) -> str | None:
-        return self._stops.met
+        return None if self._stops.met in self._end_markers else self._stops.met
 
     @property
     def is_chat(self) -> bool:
@@ -78,7 +86,7 @@ class Reply:
         delta, self._opening = self._opening, Delta()
         stop_token = False
         for token in tokens:
-            if self.met_stop_string:
+            if self.stopped_in_text:
                 break
             if self._position < len(self.request.tokens):
                 delta.tokens.append(PlacedToken(token, self._prompt_offsets[self._position]))
@@ -90,9 +98,9 @@ class Reply:
                     self._add_token(delta, token.id)
             self._position += 1
         if ended:
-            rest = "" if self.met_stop_string else self._stops.feed(self._decoder.decode(b"", final=True))
+            rest = "" if self.stopped_in_text else self._stops.feed(self._decoder.decode(b"", final=True))
+            delta.finish = "stop" if stop_token or self.stopped_in_text else "length"
             self._add(delta, rest + self._stops.flush(), ended=True)
-            delta.finish = "stop" if stop_token or self.met_stop_string else "length"
         return delta
 
     def _add_token(self, delta: Delta, token: int) -> None:
@@ -107,7 +115,9 @@ class Reply:
         delta.text += text
         if parser := self._parser:
             was_reasoning = parser.in_reasoning
-            delta.parts += parser.feed(text, ended=ended)
+            delta.parts += parser.feed(
+                text, ended=ended, cut_short=delta.finish == "length" or bool(self.met_stop_string)
+            )
             self.reasoning_tokens += not ended and (was_reasoning or parser.in_reasoning)
 
     def _decode(self, token: int) -> str:

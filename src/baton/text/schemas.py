@@ -22,6 +22,10 @@ _VALUE_KEYWORDS = (
 )
 
 
+class UnenforceableError(InvalidRequestError):
+    """A grammar cannot be had for a schema as it stands, though one may for a looser one."""
+
+
 def check_grammar_size(characters: int, param: str) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
         size = f"{characters} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
@@ -44,7 +48,11 @@ def checked_schema(schema: Mapping[str, Any], param: str) -> dict[str, Any]:
 
 def schema_rule(schema: dict[str, Any], param: str, *, best_effort: bool = False) -> str:
     """The body of a Lark rule. With `best_effort`, keywords that cannot be enforced are passed over, not refused."""
-    root = json.loads(json.dumps(schema))
+    return json_rule(restated(schema, param, best_effort=best_effort), best_effort=best_effort)
+
+
+def restated(schema: dict[str, Any], param: str, *, best_effort: bool) -> dict[str, Any]:
+    root: dict[str, Any] = json.loads(json.dumps(schema))
     if len(references := set(_references(root))) > MAX_REFERENCES:
         raise InvalidRequestError(f"a schema refers to {len(references)} others; the limit is {MAX_REFERENCES}", param)
     nodes = list(_subschemas(root))
@@ -59,10 +67,14 @@ def schema_rule(schema: dict[str, Any], param: str, *, best_effort: bool = False
     for node in nodes:
         _refuse_misread_constants(node, param, best_effort)
         restate(node, root)
+    return root
+
+
+def json_rule(schema: dict[str, Any], *, best_effort: bool = False) -> str:
     # At most one space, after a comma or colon: given free rein, small models write whitespace until they are cut off.
     spacing = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    root["x-guidance"] = {**spacing, "lenient": best_effort, "coerce_one_of": best_effort}
-    return f"%json {json.dumps(root)}"
+    options = {**spacing, "lenient": best_effort, "coerce_one_of": best_effort}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def structure_only(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -43,9 +43,9 @@ class StopFilter:
         return released
 
 
-def start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str, earliest: int) -> int:
     """Where the longest end of the text that could grow into `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -14,7 +14,7 @@ import xxhash
 from baton.core.errors import InvalidRequestError, StartupError
 from baton.core.params import check_nesting
 from baton.text.files import load_pretrained_tokenizer, read_chat_template
-from baton.text.history import History, rewritings
+from baton.text.history import History, rewritings, spellings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write printable bytes as themselves, and the rest, in order, as the characters from 256 on.
@@ -76,7 +76,7 @@ class Tokenizer:
         if "developer" not in template:
             messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in messages]
         render, errors = self._pretrained.apply_chat_template, []
-        for history in itertools.chain([messages], rewritings(messages)):
+        for history in itertools.chain.from_iterable(map(spellings, itertools.chain([messages], rewritings(messages)))):
             try:
                 return str(render(history, chat_template=template, tokenize=False, **settings, **variables))
             # A template is a program, and may fail in any way.

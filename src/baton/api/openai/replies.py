@@ -114,21 +114,26 @@ class ChatWriter(_Writer):
         sent = self._calls_sent.setdefault(index, 0)
         texts: defaultdict[str, list[str]] = defaultdict(list)
         calls: dict[int, Json] = {}
+        arguments: defaultdict[int, list[str]] = defaultdict(list)
         for kind, text, call_id in delta.parts:
             if kind == "call":
                 calls[sent] = {"id": call_id, "type": "function", "function": {"name": text, "arguments": ""}}
                 sent += 1
             elif kind == "arguments":
-                calls.setdefault(sent - 1, {"function": {"arguments": ""}})["function"]["arguments"] += text
+                arguments[sent - 1].append(text)
             else:
                 texts[kind].append(text)
+        for place, pieces in arguments.items():
+            calls.setdefault(place, {"function": {}})["function"]["arguments"] = "".join(pieces)
         self._calls_sent[index] = sent
         message["content"] = "".join(texts["content"]) or (None if calls else "")
         if texts["reasoning"]:
             # Clients look for it under either name.
             message["reasoning_content"] = message["reasoning"] = "".join(texts["reasoning"])
         if calls:
-            message["tool_calls"] = [{"index": place, **call} if streamed else call for place, call in calls.items()]
+            message["tool_calls"] = [
+                {"index": place, **call} if streamed else call for place, call in sorted(calls.items())
+            ]
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, delta: Delta) -> Json:
