@@ -25,7 +25,7 @@ graph, threads, backend = model.graph, len(physical_cores()), NativeBackend(inst
 weights, _ = backend.layout(graph, threads).store(model.weights)
 pool_sizes = {kind: 16 if kind == "state" else 256 for kind in graph.state_bytes}
 executor = backend.start(graph, weights, Capacity(512, 16, 2048, 16, pool_sizes, graph.logits.width), "cpu", threads)
-programs = [(type(op).__name__, executor.program([op])) for op in graph.body]
+programs = [(type(op).__name__, executor.program([op])) for op in graph.storing_body]
 
 
 def span(index: int, start: int, length: int) -> Span:
@@ -39,7 +39,8 @@ def one_step(sequences: int, start: int, length: int) -> Counter[str]:
     """The ops run in the model's order, on text, because which experts are read depends on the values."""
     batch, nanoseconds = build_batch(tuple(span(index, start, length) for index in range(sequences))), Counter[str]()
     works = [(name, partial(executor._machine.run, program, batch)) for name, program in programs]
-    for name, work in [*works, ("head", partial(executor._machine.run_rows, executor._head, sequences))]:
+    executor._batch, last_rows = batch, range(length - 1, sequences * length, length)
+    for name, work in [*works, ("head and what follows the last state", partial(executor.logits, last_rows))]:
         began = time.perf_counter_ns()
         work()
         nanoseconds[name] += time.perf_counter_ns() - began

@@ -93,6 +93,12 @@ def is_interpreted(kernels):
     return kernels == "triton" and not ON_GPU
 
 
+def output_of(executor, rows):
+    if hasattr(executor, "hidden"):
+        return np.array(executor.hidden[rows.start : rows.stop].tolist(), np.float32)
+    return np.concatenate([executor.logits(rows[first : first + 40]).copy() for first in range(0, len(rows), 40)])
+
+
 def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, drafts=0, quantization=None):
     """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in steps of the lengths in `chunks`.
 
@@ -123,7 +129,7 @@ def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, d
         batch = build_batch(plan)
         batch.spans[:, BatchSpan._fields.index("drafts")] = max(0, len(rows) - chunk)
         executor.forward(batch)
-        results.append((start, np.array(executor.hidden[company * len(rows) :][: len(rows)].tolist(), np.float32)))
+        results.append((start, output_of(executor, range(company * len(rows), (company + 1) * len(rows)))))
         start += chunk
     whole = np.empty((len(x), out.width), np.float32)
     # The first result of each row is kept, so those of drafts count too.

@@ -47,6 +47,12 @@ class Batch(NamedTuple):
     spans: NDArray[np.int32]
     pages: NDArray[np.int32]
 
+    def of_rows(self, rows: NDArray[np.int64]) -> "Batch":
+        """Each of these rows as a span of its own, for ops that only read state."""
+        positions, spans = self.positions[rows], self.spans[self.spans[:, 0].searchsorted(rows, "right") - 1]
+        spans[:, 0], spans[:, 1], spans[:, 2] = range(len(rows)), positions, 1
+        return Batch(self.tokens[rows], positions, spans, self.pages)
+
 
 class Adjustment(NamedTuple):
     """Changes to a row of logits, in this order. They steer the pick, but not the logprobs."""

@@ -253,6 +253,10 @@ Op = (
 )
 
 
+def _stores_state(op: Op) -> bool:
+    return op.k is not None if isinstance(op, Attention) else hasattr(op, "state")
+
+
 class Product(NamedTuple):
     """A matrix, or a bundle of `count` of which each row uses `used`."""
 
@@ -289,6 +293,12 @@ class Graph(Struct, frozen=True):
     @property
     def embedded_tokens(self) -> int:
         return min(self.weights[op.table].shape[0] for op in self.body if isinstance(op, Embed) and not op.by_position)
+
+    @property
+    def storing_body(self) -> list[Op]:
+        """The body up to its last op that stores state. The rest matters only to the rows that need logits."""
+        storing = [index for index, op in enumerate(self.body) if _stores_state(op)]
+        return self.body[: storing[-1] + 1] if storing else self.body
 
     @property
     def tokens_per_doubling(self) -> float:

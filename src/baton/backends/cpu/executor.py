@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import fields
 
-from baton.backends.buffers import allocate_buffers
+from baton.backends.buffers import allocate_buffers, buffers_of
 from baton.backends.cpu import _native
 from baton.backends.executor import Batch, Capacity, Pick, Picked
 from baton.backends.graph import Graph, Op, Rows, WeightId
@@ -23,6 +23,7 @@ _HEAD_ROWS = 48
 _POOL_PADDING_BYTES = 256
 _LINE_FLOATS = 16
 _fields_of = cache(fields)
+Buffers = dict[int, Array]
 
 
 def _aligned_rows(rows: int, width: int) -> Array:
@@ -33,7 +34,13 @@ def _aligned_rows(rows: int, width: int) -> Array:
     return flat[start : start + rows * stride].reshape(rows, stride)[:, :width]
 
 
+def _view(buffers: Buffers, rows: Rows) -> Array:
+    return buffers[rows.buffer][:, rows.column : rows.column + rows.width]
+
+
 class CpuExecutor:
+    """Only the ops up to the last that stores state run on every row. The others join the head."""
+
     def __init__(self, graph: Graph, weights: Sequence[object], capacity: Capacity, machine: _native.Machine) -> None:
         self._weights, self._machine = weights, machine
         self._max_rows, self._page_tokens = capacity.max_rows, capacity.page_tokens
@@ -45,12 +52,17 @@ class CpuExecutor:
             size_bytes = capacity.pool_sizes[kind] * unit_bytes
             self.pages[kind] = SharedMemory.create(kind, size_bytes + _POOL_PADDING_BYTES)
             self.pools[kind] = self.pages[kind].bytes[:size_bytes].reshape(-1, unit_bytes)
-        widths, head_ends = graph.buffer_widths, [graph.selected, graph.logits]
-        self._buffers = allocate_buffers(graph.body, widths, partial(_aligned_rows, self._max_rows), [graph.hidden])
-        self._buffers |= allocate_buffers(graph.head, widths, partial(_aligned_rows, _HEAD_ROWS), head_ends)
-        self._body, self._head = self.program(graph.body), self.program(graph.head)
-        self.hidden, self._selected = self._rows(graph.hidden), self._rows(graph.selected)
-        self._logits = self._rows(graph.logits)
+        body, widths = graph.storing_body, graph.buffer_widths
+        rest = graph.body[len(body) :]
+        read_later = {graph.hidden.buffer}.union(*map(buffers_of, rest))
+        carried = sorted(read_later & {buffer for op in body for buffer in buffers_of(op)})
+        self._carried = [Rows(buffer, 0, widths[buffer]) for buffer in carried]
+        self._buffers = allocate_buffers(body, widths, partial(_aligned_rows, self._max_rows), self._carried)
+        ends = [*self._carried, graph.hidden, graph.selected, graph.logits]
+        self._head_buffers = allocate_buffers(rest + graph.head, widths, partial(_aligned_rows, _HEAD_ROWS), ends)
+        self._head_buffers[graph.selected.buffer] = _view(self._head_buffers, graph.hidden)
+        self._body, self._head = self.program(body), self.program(rest + graph.head, self._head_buffers)
+        self._logits = _view(self._head_buffers, graph.logits)
 
     @property
     def interrupted(self) -> bool:
@@ -73,32 +85,35 @@ class CpuExecutor:
     def forward(self, batch: Batch) -> None:
         if not 0 < len(batch.tokens) <= self._max_rows:
             raise ValueError(f"a step of {len(batch.tokens)} tokens does not fit {self._max_rows} rows")
+        self._batch = batch
         self._machine.run(self._body, batch)
 
     def pick(self, rows: Sequence[int], picks: Sequence[Pick]) -> list[Picked]:
         picked: list[Picked] = []
         for first in range(0, len(rows), _HEAD_ROWS):
-            some = rows[first : first + _HEAD_ROWS]
-            self._selected[: len(some)] = self.hidden[some]
-            self._machine.run_rows(self._head, len(some))
-            drawn = self._machine.pick(self._logits, self._vocab_size, picks[first : first + _HEAD_ROWS])
-            picked += map(Picked._make, drawn)
+            some = slice(first, first + _HEAD_ROWS)
+            picked += map(Picked._make, self._machine.pick(self.logits(rows[some]), self._vocab_size, picks[some]))
         return picked
 
-    def program(self, ops: Sequence[Op]) -> _native.Program:
-        program = _native.Program()
+    def logits(self, rows: Sequence[int]) -> Array:
+        """Of a few rows of the last batch, until the next call."""
+        chosen = np.array(rows)
+        for whole in self._carried:
+            self._head_buffers[whole.buffer][: len(rows)] = self._buffers[whole.buffer][chosen]
+        self._machine.run(self._head, self._batch.of_rows(chosen))
+        return self._logits[: len(rows)]
+
+    def program(self, ops: Sequence[Op], buffers: Buffers | None = None) -> _native.Program:
+        program, operand = _native.Program(), partial(self._operand, buffers or self._buffers)
         for op in ops:
-            named = {field.name: self._operand(getattr(op, field.name), field.type) for field in _fields_of(type(op))}
+            named = {field.name: operand(getattr(op, field.name), field.type) for field in _fields_of(type(op))}
             program.add(type(op).__name__, SimpleNamespace(**named, page_tokens=self._page_tokens))
         return program
 
-    def _rows(self, rows: Rows) -> Array:
-        return self._buffers[rows.buffer][:, rows.column : rows.column + rows.width]
-
-    def _operand(self, value: Any, declared_type: object) -> object:
+    def _operand(self, buffers: Buffers, value: Any, declared_type: object) -> object:
         """A field of an op, with memory in place of whatever names some."""
         if isinstance(value, Rows):
-            return self._rows(value)
+            return _view(buffers, value)
         if isinstance(value, LayerState):
             return self.pools[value.kind][:, value.columns(self._page_tokens)]
         if value is not None and declared_type in (WeightId, WeightId | None):

@@ -267,7 +267,6 @@ NB_MODULE(_native, module) {
       .def("packed_bytes", [](Machine& self, nb::object matrix) { return self.kernels.packed_bytes(Field(matrix)); })
       .def("pack", pack)
       .def("run", run)
-      .def("run_rows", [](Machine& self, const Program& program, int rows) { replay(self, program, {.rows = rows}); })
       .def("pick", pick);
   nb::class_<Program>(module, "Program").def(nb::init()).def("add", add);
 }
