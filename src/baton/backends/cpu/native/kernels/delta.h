@@ -16,6 +16,8 @@ class DeltaTokens {
     data_ = scratch.data();
     const int column = head / (op.dt.width / (op.k.width / op.key_dim)) * op.key_dim;
     for (int row = first_row_; row < first_row_ + span.length; ++row) {
+      prefetch_ahead(op.k, row, column, op.key_dim), prefetch_ahead(op.q, row, column, op.key_dim);
+      prefetch_ahead(op.dt, row, head, 1), prefetch_ahead(op.beta, row, head, 1);
       normalize(op.k[row] + column, op.key_dim, 1, key(row));
       normalize(op.q[row] + column, op.key_dim, 1 / std::sqrt(static_cast<float>(op.key_dim)), query(row));
       decay(row) = expf(op.a[head] * softplus(op.dt[row][head] + op.dt_bias[head]));
@@ -65,6 +67,7 @@ void delta_channels(const DeltaRule& op, const DeltaTokens& tokens, int first_ro
   }
   for (int row = first_row; row < end_row; ++row) {
     const float *keys = tokens.key(row), *queries = tokens.query(row), *next_keys = tokens.key(row + 1);
+    prefetch_ahead(op.v, row, column, width), prefetch_ahead(op.out, row, column, width);
     const Vec decay = splat(tokens.decay(row));
     Vec changes[kDeltaVectors], sums[kDeltaVectors] = {};
     each([&](int v, int i, int count) {

@@ -3,13 +3,14 @@
 
 #include <array>
 
+#include "activation.h"
 #include "slots.h"
 
 namespace baton::BATON_ISA {
 
 // The weight is [taps][channels], and the state is the last inputs, as [taps - 1][channels].
 inline void compute(const Convolution& op, const Batch& batch, ThreadPool& pool) {
-  constexpr int kTaskChannels = 256;
+  constexpr int kTaskChannels = 512, kWays = 4;
   const int channels = op.x.width, blocks = ceil_div(channels, kTaskChannels), history = op.taps - 1;
   pool.for_each(batch.span_count * blocks, [&](int task) {
     const Span& span = batch.spans[task / blocks];
@@ -20,14 +21,23 @@ inline void compute(const Convolution& op, const Batch& batch, ThreadPool& pool)
       return token < 0 ? tail + (history + token) * channels : op.x[span.first_row + token] + first;
     };
     for (int token = 0; token < span.length; ++token) {
-      for (int i = 0; i < width; i += kLanes) {
-        const int count = width - i;
-        Vec sum = op.bias ? load_some(op.bias + first + i, count) : Vec{};
-        for (int tap = 0; tap < op.taps; ++tap)
-          sum = fma(load_some(op.weight + tap * channels + first + i, count),
-                    load_some(input(token - history + tap) + i, count), sum);
-        store_some(op.out[span.first_row + token] + first + i, count,
-                   op.activation == Activation::silu ? silu(sum) : sum);
+      const int row = span.first_row + token;
+      if (token + kLeadRows < span.length)
+        prefetch_ahead(op.x, row, first, width), prefetch_ahead(op.out, row, first, width);
+      for (int column = 0; column < width; column += kWays * kLanes) {
+        const auto each = [&](auto visit) {
+          for (int way = 0, i = column; way < kWays; ++way, i += kLanes) visit(way, i, width - i);
+        };
+        Vec sums[kWays] = {};
+        if (op.bias) each([&](int way, int i, int count) { sums[way] = load_some(op.bias + first + i, count); });
+        for (int tap = 0; tap < op.taps; ++tap) {
+          const float *weights = op.weight + tap * channels + first, *x = input(token - history + tap);
+          each([&](int way, int i, int count) {
+            sums[way] = fma(load_some(weights + i, count), load_some(x + i, count), sums[way]);
+          });
+        }
+        activate(op.activation, 0, sums);
+        each([&](int way, int i, int count) { store_some(op.out[row] + first + i, count, sums[way]); });
       }
     }
     for (int past = 0; past < history; ++past)

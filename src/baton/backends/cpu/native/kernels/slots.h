@@ -13,6 +13,12 @@ namespace baton::BATON_ISA {
 // move between workers, so it must not follow the vector width. See _SLOT_LAYOUT in backends/state.py.
 constexpr int kStateBlockWidth = 64;
 
+// A task takes a narrow strip of each row, and the hardware does not prefetch from one row to the next.
+constexpr int kLeadRows = 4;
+inline void prefetch_ahead(const Rows& rows, int row, int column, int width) {
+  for (int i = 0; i < width; i += 16) __builtin_prefetch(rows[row + kLeadRows] + column + i);
+}
+
 inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // Returns floats [offset, offset + count) of the span's target slot, holding the state that the span starts from.
