@@ -111,6 +111,24 @@ SHAPES = {
         head_dim=128,
         initializer_range=0.1,
     ),
+    "toy-experts": partial(
+        transformers.Qwen3_5MoeTextConfig,
+        vocab_size=2000,
+        hidden_size=64,
+        num_hidden_layers=4,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=32,
+        linear_num_key_heads=1,
+        linear_num_value_heads=1,
+        linear_key_head_dim=32,
+        linear_value_head_dim=32,
+        num_experts=3,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        shared_expert_intermediate_size=32,
+        initializer_range=0.1,
+    ),
 }
 # Where a layer of each of `layer_types` is not one of every kind.
 _THINNING = {

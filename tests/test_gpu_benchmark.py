@@ -17,7 +17,7 @@ def test_a_rehearsal_passes_every_stage(tmp_path):
     ended = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
     results = (tmp_path / "results").read_text()
     assert (ended.returncode, ended.stdout) == (0, results), ended.stdout + ended.stderr
-    for result in "Attention", "off transformers", "handoffs", "memory came back", "with top-p", "in transfer":
+    for result in "Attention", "Route", "off transformers", "handoffs", "memory came back", "with top-p", "in transfer":
         assert result in results
 
 

@@ -1,6 +1,8 @@
 """Every op of a layer of each real shape, against PyTorch's in fp32, and the same bits in steps of every size."""
 
+import math
 import os
+import shutil
 from array import array
 from collections.abc import Iterator, Sequence
 
@@ -9,10 +11,11 @@ from gpu_stages.trial import Trial, fresh_prompt
 from msgspec.structs import astuple
 
 from baton.backends.executor import Batch, Capacity
-from baton.backends.graph import Graph, Linear, Op, Rope, Rows
+from baton.backends.graph import BundledLinear, Graph, Linear, Op, Rope, Route, Rows
 from baton.backends.layout import WeightLayout
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.inputs import buckets
+from baton.backends.torch.tensors import weights_of
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
 from baton.models.loader import load_model
@@ -20,20 +23,26 @@ from baton.runner.runner import build_batch
 
 # Of an op's largest result. Rounding a result to bf16 costs up to 0.4% of it.
 WORST_ERROR = 0.01
+# The share of rows in which two experts may be so close that the last bit of a score decides.
+NEAR_TIES = 0.002
 PAGE_TOKENS = 16
 
 
 def run(trial: Trial) -> None:
-    for shape in trial.sizes.op_shapes:
+    check_shapes(trial, trial.sizes.op_shapes)
+
+
+def check_shapes(trial: Trial, shapes: list[str]) -> None:
+    for shape in shapes:
         with trial.check(shape):
-            _check_shape(trial, shape)
+            folder = trial.checkpoint(shape, thin=True)
+            _check_shape(trial, shape, folder)
+            shutil.rmtree(folder)
+        trial.release_memory()
 
 
-def _check_shape(trial: Trial, shape: str) -> None:
-    model, tokens = (
-        load_model(trial.checkpoint(shape, thin=True), trial.sizes.dtype),
-        fresh_prompt(trial.sizes.op_tokens),
-    )
+def _check_shape(trial: Trial, shape: str, folder: str) -> None:
+    model, tokens = load_model(folder, trial.sizes.dtype), fresh_prompt(trial.sizes.op_tokens)
     graph, memory, pages = (
         model.graph,
         WeightLayout(model.graph).store(model.weights)[0],
@@ -85,11 +94,17 @@ def _error(ours: TorchExecutor, reference: TorchExecutor, group: list[Op], rows:
         for call in executor.ops.program(group, executor.inputs.step(rows)):
             call()
     result, expected = (one.tensors.rows(group[-1].out, rows).float().cpu() for one in (ours, reference))
+    if isinstance(group[-1], Route):
+        (choices, result), (expected_choices, expected) = result.chunk(2, 1), expected.chunk(2, 1)
+        agree = (choices == expected_choices).all(1)
+        if agree.float().mean() < 1 - NEAR_TIES:
+            return math.inf
+        result, expected = result[agree], expected[agree]
     return float((result - expected).abs().max() / expected.abs().max())
 
 
 def _describe(graph: Graph, op: Op) -> str:
-    size = graph.weights[op.matrix].shape if isinstance(op, Linear) else op.out.width
+    size = graph.weights[weights_of(op)[0]].shape if isinstance(op, Linear | BundledLinear) else op.out.width
     return f"{type(op).__name__} {size}{' in a window' * bool(getattr(op, 'window_tokens', 0))}"
 
 

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 class Sizes(NamedTuple):
     device: str
     dtype: "DType"
-    # A family that is added here has all its ops checked.
+    # A family that is added to either has all its ops checked.
     op_shapes: list[str]
+    expert_shapes: list[str]
     op_tokens: int
     served_shape: str
     prompt_tokens: int
@@ -33,11 +34,12 @@ class Sizes(NamedTuple):
     streams: int
 
 
-REAL = Sizes(
-    "cuda", "bfloat16", ["llama-8b", "llama-70b", "gemma-4b", "granite-350m"], 2048, "llama-8b", 2048, 32_000, 256, 64
-)
+_DENSE = ["llama-8b", "llama-70b", "gemma-4b", "granite-350m", "qwen3.5-0.8b", "gemma4-e2b"]
+# The last takes about 100 GB of the host's memory, with its reference in fp32.
+_WITH_EXPERTS = ["qwen3-30b-a3b", "qwen3.5-35b-a3b", "gpt-oss-20b", "glm-4.7-flash", "deepseek-v3"]
+REAL = Sizes("cuda", "bfloat16", _DENSE, _WITH_EXPERTS, 2048, "llama-8b", 2048, 32_000, 256, 64)
 # Triton's interpreter multiplies bf16 wrongly.
-TOY = Sizes("cpu", "float16", ["toy"], 5, "toy", 256, 600, 16, 4)
+TOY = Sizes("cpu", "float16", ["toy"], ["toy-experts"], 3, "toy", 256, 600, 16, 4)
 
 
 @dataclass
@@ -108,7 +110,6 @@ class Trial:
         # The tokenizer is written last.
         if not (folder / "tokenizer.json").exists():
             write_checkpoint(shape, str(folder), thin=thin)
-            self.release_memory()
         return str(folder)
 
     def in_transformers(self) -> Any:

@@ -84,7 +84,7 @@ def test_no_rotation_has_a_launch_of_its_own(dry_run, case):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_worker_starts_within_the_memory_that_it_is_given(dry_run, case):
     """Beside its weights, pools and activations. The rest of its allowance is for CUDA's context and graphs."""
-    assert dry_run(*case)["more_bytes"] < GPU_MEMORY.worker_bytes * 3 // 4
+    assert dry_run(*case)["more_bytes"] < GPU_MEMORY.worker_bytes // 4
 
 
 def test_a_layer_of_experts_keeps_to_its_launches(dry_run):

@@ -1,10 +1,10 @@
 """The Triton kernels, or PyTorch's own ops, as a backend. Only a worker that runs it imports PyTorch."""
 
 from baton.backends.backend import Backend
-from baton.backends.buffers import allocate_buffers
 from baton.backends.executor import Capacity, Executor
-from baton.backends.graph import Attention, Graph, LatentAttention
+from baton.backends.graph import Graph
 from baton.backends.memory import SharedMemory
+from baton.backends.torch.sizes import activation_bytes
 
 
 class TorchBackend(Backend, frozen=True):
@@ -43,12 +43,7 @@ class TorchBackend(Backend, frozen=True):
         return self.layout(graph).total_bytes * (1 if self.gpus else 1 + 2 * workers)
 
     def activation_bytes(self, graph: Graph, max_rows: int) -> int:
-        """Of a worker's largest step, if all were in fp32. Experts and latent attention make them wide."""
-        widths: list[int] = []
-        allocate_buffers(graph.body, graph.buffer_widths, widths.append, [graph.hidden])
-        # Attention works on a copy of its queries.
-        queries = max((op.q.width for op in graph.body if isinstance(op, Attention | LatentAttention)), default=0)
-        return 4 * max_rows * (sum(widths) + queries)
+        return activation_bytes(graph, max_rows)
 
     def start(self, graph: Graph, weights: SharedMemory, capacity: Capacity, device: str, threads: int) -> Executor:
         from baton.backends.torch.executor import TorchExecutor

@@ -15,7 +15,8 @@ from baton.backends.torch.inputs import Inputs, buckets
 from baton.backends.torch.pages import DevicePages
 from baton.backends.torch.plain_ops import Ops, PlainOps, Program
 from baton.backends.torch.sampling import as_picked, pick_tokens
-from baton.backends.torch.tensors import HEAD_ROWS, Tensors, upload
+from baton.backends.torch.sizes import HEAD_ROWS
+from baton.backends.torch.tensors import Tensors, upload
 from baton.core.state import Kind
 
 _NOTHING = np.zeros(0, np.int32)

@@ -12,11 +12,10 @@ from baton.backends.graph import BundledLinear, Graph, Linear, Rows, WeightId
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
 from baton.backends.state import STATE_ENCODINGS, LayerState
+from baton.backends.torch.sizes import HEAD_ROWS
 from baton.backends.weight import Array
 from baton.core.state import Kind
 
-# Logits are made this many rows at a time, so scoring a whole prompt needs no more memory than one step of decode.
-HEAD_ROWS = 256
 # Rows this well aligned can be loaded in wide, asynchronous pieces.
 _ALIGNMENT = 16
 _REARRANGED_BYTES = 64 << 20

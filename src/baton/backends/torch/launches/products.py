@@ -12,7 +12,8 @@ from baton.backends.graph import Rows, WeightId
 from baton.backends.torch.inputs import Step
 from baton.backends.torch.kernels import experts, matmul
 from baton.backends.torch.launches.launch import Launch, Launches
-from baton.backends.torch.tensors import HEAD_ROWS, Tensors
+from baton.backends.torch.sizes import HEAD_ROWS
+from baton.backends.torch.tensors import Tensors
 from baton.backends.torch.tiling import Chip, ProductTiling, product_tiling
 
 _LISTED_ROWS = 512
