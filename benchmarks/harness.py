@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import re
 import subprocess
 import sys
@@ -18,9 +17,10 @@ from typing import Any
 import httpx
 from tokenizers import Tokenizer
 
-from baton.backends.graph import Embed, Graph, Linear
+from baton.backends.graph import Graph
 from baton.bench.prompts import Prompts
 from baton.models.hub import find_model
+from baton.plan.costs import attending_of, weight_bytes_read
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATON = [sys.executable, "-m", "baton"]
@@ -105,17 +105,21 @@ def prompts() -> Prompts:
 
 
 def decode_bytes(graph: Graph, weight_bytes: int, cached_tokens: int = 192) -> int:
-    """What a step of decode reads: each matrix, and the cache. The default is the single workload's average."""
-    multiplied = {op.matrix for op in [*graph.body, *graph.head] if isinstance(op, Linear)}
-    tables = (graph.weights[op.table] for op in graph.body if isinstance(op, Embed) and op.table not in multiplied)
-    unread_bytes = sum(2 * math.prod(table.shape) for table in tables)
-    return weight_bytes - unread_bytes + cached_tokens * graph.state_bytes["full"]
+    """What a step of decode reads: its matrices, the experts that it chooses, and the cache.
+
+    `weight_bytes` is all the weights as they are packed. The default length is the single workload's average.
+    """
+    table_bytes = sum(spec.size_bytes for spec in graph.weights if spec.use == "table")
+    # Scales and padding.
+    packing = (weight_bytes - table_bytes) / (sum(spec.size_bytes for spec in graph.weights) - table_bytes)
+    page_bytes = sum(one.read_bytes * min(cached_tokens, one.reach_tokens) for one in attending_of(graph))
+    return round(packing * weight_bytes_read(graph) + page_bytes + graph.state_bytes.get("state", 0))
 
 
 def prefill_flops(graph: Graph, prompt_tokens: int = 2048) -> float:
     """For one token of a prompt, which on average attends to half of it."""
-    matrix_flops = 2 * sum(math.prod(graph.weights[op.matrix].shape) for op in graph.body if isinstance(op, Linear))
-    return matrix_flops * (1 + prompt_tokens / 2 / graph.tokens_per_doubling)
+    attention = sum(one.multiply_adds * min(prompt_tokens / 2, one.reach_tokens) for one in attending_of(graph))
+    return 2 * (sum(product.multiply_adds for product in graph.products(graph.body)) + attention)
 
 
 def limits() -> dict[str, float]:

@@ -3,10 +3,13 @@ import math
 import pytest
 
 from baton import StartupError
+from baton.backends.backend import Gpu
+from baton.backends.torch.backend import TorchBackend
 from baton.core.state import StateSpec
 from baton.deploy import host
 from baton.deploy.options import Options
-from baton.deploy.sizing import share_cores, size_pools
+from baton.deploy.sizing import share_cores, size_all_pools, size_pools
+from baton.models.loader import load_model
 
 MIB = 1 << 20
 HYBRID = StateSpec(16, {"full": MIB, "state": 10 * MIB})
@@ -63,6 +66,16 @@ def test_large_slots_may_take_more_than_their_share_until_one_conversation_has_e
 def test_a_model_that_does_not_fit_is_refused():
     with pytest.raises(StartupError, match=r"needs 2\.1 GiB of memory, but only 1\.0 GiB"):
         size_pools(HYBRID, [(Options(), 8192)], 2048 * MIB, 1024 * MIB)
+
+
+def test_a_longer_step_leaves_less_of_a_gpu_to_the_pools(tiny):
+    graph, backend = load_model(str(tiny("llama"))).graph, TorchBackend("triton", (Gpu(0, 4096 * MIB),))
+    spec, cache_bytes = graph.state_spec(16), []
+    for tokens in (1, 100_001):
+        options = Options(max_num_seqs=10**6, max_num_batched_tokens=tokens)
+        (pools,) = size_all_pools(spec, [(options, 2048)], graph, backend, 1)
+        cache_bytes.append(pools["full"] * spec.unit_bytes["full"])
+    assert cache_bytes[0] - cache_bytes[1] == pytest.approx(0.9 * backend.activation_bytes(graph, 100_000), rel=0.01)
 
 
 def test_workers_get_cores_of_their_own_when_there_are_enough():

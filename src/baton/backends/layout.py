@@ -49,16 +49,20 @@ class WeightLayout:
 
         with closing(read_ahead(pieces_of(self._specs), read)) as pieces:
             for (index, some, _), values in pieces:
-                spec, target = self._specs[index], self.view(memory, index)
                 digest.update(values.view(np.uint8).data)
-                if spec.use == "plain":
-                    target[some] = values
-                else:
-                    rows = values.reshape(-1, spec.shape[-1]).view(np.uint8)
-                    self._write_matrix(spec, some.start * math.prod(spec.shape[1:-1]), rows, target)
-                done_bytes += self._sizes[index] * len(values) / spec.shape[0]
+                self.write(memory, index, some.start, values)
+                done_bytes += self._sizes[index] * len(values) / self._specs[index].shape[0]
                 on_progress(int(done_bytes))
         return memory, digest.hexdigest()
+
+    def write(self, memory: SharedMemory, weight: int, first: int, values: Array) -> None:
+        """`values` lie along the weight's first axis from `first` on, in its encoding's dtype."""
+        spec, target = self._specs[weight], self.view(memory, weight)
+        if spec.use == "plain":
+            target[first : first + len(values)] = values
+        else:
+            rows = values.reshape(-1, spec.shape[-1]).view(np.uint8)
+            self._write_matrix(spec, first * math.prod(spec.shape[1:-1]), rows, target)
 
     def _matrix_bytes(self, spec: WeightSpec) -> int:
         return spec.size_bytes

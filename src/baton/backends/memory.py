@@ -54,10 +54,11 @@ class SharedMemory:
         Unlike the usual advice, this works where shared huge pages are off by default.
         """
         start, end = (_whole_huge_pages(one) for one in (offset_bytes, offset_bytes + size_bytes))
-        pages = self.bytes[start : min(end, len(self.bytes))]
-        # Collapsing skips a range with no page in it, and a read makes one.
-        pages[::HUGE_PAGE_BYTES].sum()
-        _advise(pages, _MADV_COLLAPSE)
+        # One by one, because collapsing gives up the rest of its range at the first page that it cannot get.
+        for page in self.bytes[start : min(end, len(self.bytes))].reshape(-1, HUGE_PAGE_BYTES):
+            # It also skips a range with no page in it, and a read makes one.
+            page.item(0)
+            _advise(page, _MADV_COLLAPSE)
 
 
 def _whole_huge_pages(size_bytes: int) -> int:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from baton.backends.choose import AnyBackend
 from baton.backends.graph import Graph
+from baton.backends.torch.backend import TorchBackend
 from baton.core.errors import StartupError
 from baton.core.sizes import describe_bytes
 from baton.core.state import Kind, StateSpec
@@ -52,9 +53,17 @@ def context_tokens(options: Options, model_limit: int | None) -> int:
     return options.max_model_len or model_limit or DEFAULT_CONTEXT_TOKENS
 
 
+def gpu_model_bytes(graph: Graph, options: Options) -> int:
+    """A worker's copy of the weights, and the activations of its largest step."""
+    backend, step_tokens = TorchBackend("triton"), options.limits(on_gpu=True).max_num_batched_tokens
+    return backend.layout(graph).total_bytes + backend.activation_bytes(graph, step_tokens)
+
+
 def with_roomy_gpus(backend: AnyBackend, graph: Graph) -> AnyBackend:
     """The emptiest GPUs first, without those that other programs have filled. One always stays."""
-    need_bytes = backend.layout(graph).total_bytes + GPU_MEMORY.worker_bytes
+    if not backend.gpus:
+        return backend
+    need_bytes = gpu_model_bytes(graph, Options()) + GPU_MEMORY.worker_bytes
     # In whole GiB, so that idle GPUs keep their order.
     gpus = sorted(backend.gpus, key=lambda gpu: -(gpu.free_bytes >> 30))
     return replace(backend, gpus=tuple([gpu for gpu in gpus if gpu.free_bytes > need_bytes] or gpus[:1]))
@@ -78,14 +87,14 @@ def size_all_pools(
         return size_pools(spec, demands, host_bytes, host.available_memory_bytes(), memory)
     # The host keeps a copy, from which a restarted worker loads.
     size_pools(spec, [], host_bytes, host.available_memory_bytes())
-    weight_bytes = backend.layout(graph).total_bytes
     pools: list[dict[Kind, int]] = [{}] * len(demands)
     # The host's other workers take the GPUs that these leave, and share these only when there are too few.
     share = min(1, host_share * gpus / min(gpus, len(demands)))
     memory = GPU_MEMORY._replace(cache_share=GPU_MEMORY.cache_share * share)
     for turn, gpu in enumerate(backend.gpus[: len(demands)]):
         sharing = demands[turn::gpus]
-        pools[turn::gpus] = size_pools(spec, sharing, len(sharing) * weight_bytes, gpu.free_bytes, memory)
+        model_bytes = sum(gpu_model_bytes(graph, options) for options, _ in sharing)
+        pools[turn::gpus] = size_pools(spec, sharing, model_bytes, gpu.free_bytes, memory)
     return pools
 
 

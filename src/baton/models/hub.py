@@ -101,8 +101,8 @@ def _download(model: str, revision: str | None, checks: _Checks, weights: bool) 
             raise no_safetensors(model, listed)
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
             files = list(pool.map(lambda name: hf_hub_download(model, name, revision=folder.name, dry_run=True), names))
-        checks.weights(folder, sum(file.file_size for file in files))
-        _check_disk(model, folder, sum(file.file_size for file in files if file.will_download))
+        checks.weights(folder, sum(file.file_size or 0 for file in files))
+        _check_disk(model, folder, sum(file.file_size or 0 for file in files if file.will_download))
         snapshot_download(model, revision=folder.name, allow_patterns=sorted(names))
     # It returns what is cached, without a word, if the hub stops answering.
     if missing := missing_files(model, folder, weights):

@@ -27,8 +27,8 @@ _MESSAGE_S, _TICK_S = 0.0002, 0.5
 class Hardware(NamedTuple):
     costs: StepCosts
     link_bytes_per_s: float
-    # For workers on one host: what each step reads, and what all of them can read together.
-    weight_bytes: int = 0
+    # For workers on one host: what a step of one row reads, and what all of them can read together.
+    weight_bytes: float = 0
     shared_bytes_per_s: float = math.inf
 
 
@@ -91,14 +91,18 @@ class Seat(VirtualWorker):
         other.later(_MESSAGE_S, partial(other.worker.from_peer, self.worker.peer, send.message))
 
     def _run_step(self, plan: StepPlan) -> None:
-        hardware, work, now = self._fleet.hardware, work_of(self.worker.config.spec, plan), self._clock.now
+        hardware, config, now = self._fleet.hardware, self.worker.config, self._clock.now
+        work = work_of(hardware.costs.attending, plan)
         duration_s = hardware.costs.seconds(work)
         if hardware.shared_bytes_per_s < math.inf:
             seats = self._fleet.seats.values()
             taken = sum(one._bytes_per_s for one in seats if one is not self and one._busy_until > now)
             left = max(hardware.shared_bytes_per_s - taken, hardware.shared_bytes_per_s / len(seats))
-            duration_s = max(duration_s, (hardware.weight_bytes + work.read_bytes) / left)
-            self._bytes_per_s = (hardware.weight_bytes + work.read_bytes) / duration_s
+            # A slot is read and written.
+            state_bytes = work.read_bytes + 2 * work.spans * config.spec.unit_bytes.get("state", 0)
+            moved_bytes = hardware.weight_bytes * config.sparsity.reads(work.rows) + state_bytes
+            duration_s = max(duration_s, moved_bytes / left)
+            self._bytes_per_s = moved_bytes / duration_s
         self.busy_s, self._busy_until = self.busy_s + duration_s, max(now, self._busy_until) + duration_s
         tokens = {span.sequence_id: _REPLY for span in plan if span.start + span.length >= span.report_from}
         self.later(self._busy_until - now, partial(self.worker.step_done, StepResult(tokens)))

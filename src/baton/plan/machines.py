@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 from baton.backends.choose import choose_backend
 from baton.backends.graph import Graph
-from baton.backends.layout import WeightLayout
 from baton.core.errors import StartupError
 from baton.deploy import host
 from baton.deploy.deployment import worker_config
 from baton.deploy.options import Options
-from baton.deploy.sizing import GPU_MEMORY, size_all_pools, size_pools, with_room_for
+from baton.deploy.sizing import GPU_MEMORY, gpu_model_bytes, size_all_pools, size_pools, with_room_for
 from baton.plan.calibration import calibrate
-from baton.plan.costs import Work
+from baton.plan.costs import Work, weight_bytes_read
 from baton.plan.estimates import stated_costs
 from baton.plan.fleet import Hardware
 from baton.plan.layouts import Machines
@@ -31,8 +30,8 @@ class DataSheet(NamedTuple):
 def stated_machines(
     graph: Graph, options: Options, context: int, count: int, sheet: DataSheet, link_bytes_per_s: float
 ) -> Machines:
-    spec, weight_bytes = graph.state_spec(options.block_size), WeightLayout(graph).total_bytes
-    (pools,) = size_pools(spec, [(options, context)], weight_bytes, sheet.memory_bytes, GPU_MEMORY)
+    spec, model_bytes = graph.state_spec(options.block_size), gpu_model_bytes(graph, options)
+    (pools,) = size_pools(spec, [(options, context)], model_bytes, sheet.memory_bytes, GPU_MEMORY)
     hardware = Hardware(stated_costs(graph, sheet.flops, sheet.memory_bytes_per_s), link_bytes_per_s)
     return Machines(count, worker_config(options, graph, {}, pools, context, on_gpu=True), hardware)
 
@@ -57,7 +56,7 @@ def local_machines(
 
     if not shares_cores or count == 1:
         return [machines(count)]
-    several, one, weight_bytes = machines(count), machines(1), backend.layout(graph).total_bytes
+    several, one, weight_bytes = machines(count), machines(1), weight_bytes_read(graph)
     # One row on all cores is bound by memory, so it shows what the workers have to share.
     bytes_per_s = weight_bytes / one.hardware.costs.seconds(Work(1, 1, 0, 0, 0))
     hardware = several.hardware._replace(weight_bytes=weight_bytes, shared_bytes_per_s=bytes_per_s)
