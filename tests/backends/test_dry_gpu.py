@@ -26,7 +26,7 @@ CASES = [
     ("gemma4-e2b", "bfloat16", HOPPER, ("attend", "elementwise")),
     ("qwen3.5-35b-a3b", "bfloat16", SMALL, ("delta_rule", "weighted_sum", "bundled_matmul")),
 ]
-# Every kernel of every real shape on both chips, which takes a quarter of an hour.
+# Every kernel of every real shape on both chips. It is too slow for the suite.
 if os.environ.get("DRY_GPU") == "all":
     CASES += [(shape, "bfloat16", chip, ("all",)) for shape in SHAPES if "toy" not in shape for chip in (HOPPER, SMALL)]
 

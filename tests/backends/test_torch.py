@@ -31,7 +31,7 @@ from baton.deploy.setup import Wiring
 from baton.models.loader import load_model
 from baton.runner.runner import build_batch
 from support import DEVICE, ON_GPU
-from support.checkpoints import CONFIGS, FAMILIES, assert_within, reference_logprobs, write_checkpoint
+from support.checkpoints import CONFIGS, FAMILIES, MIXES, assert_within, reference_logprobs, write_checkpoint
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
 from support.executors import score, start_executor
 
@@ -52,6 +52,13 @@ def test_parity_with_pytorchs_ops(tiny, name, dtype):
             parameter.data = parameter.data.to(getattr(torch, dtype)).float()
     scores = score("torch", load_model(str(tiny(name)), dtype), tokens)
     assert_within(np.abs(scores - reference_logprobs(model, tokens)), 0.002)
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_parity_with_pytorchs_ops_for_each_mix_of_layers(tiny, name):
+    tokens = random_prompt(60)
+    scores = score("torch", load_model(str(tiny(name))), tokens)
+    assert_within(np.abs(scores - reference_logprobs(tiny(name), tokens)), 0.002)
 
 
 @pytest.mark.parametrize("name", CONFIGS if ON_GPU else ["gpt2", "qwen3_5_moe", "deepseek_v3"])
