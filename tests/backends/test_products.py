@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from baton.backends.weight import NUMPY_TYPES, Weight
+from baton.backends.floats import NUMPY_TYPES
+from baton.backends.weight import Weight
 from support.executors import ALL_KERNELS
 from support.kernels import LIMIT, activated, check, factors, gated_by, normal, run
 

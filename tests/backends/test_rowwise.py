@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from baton.backends.weight import NUMPY_TYPES, Weight
+from baton.backends.floats import NUMPY_TYPES
+from baton.backends.weight import Weight
 from support.executors import ALL_KERNELS
 from support.kernels import (
     activated,

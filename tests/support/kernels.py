@@ -9,7 +9,8 @@ import torch
 from baton.backends.builder import GraphBuilder
 from baton.backends.encoding import ENCODINGS
 from baton.backends.executor import BatchSpan
-from baton.backends.weight import Weight, convert
+from baton.backends.floats import convert
+from baton.backends.weight import Weight
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
 from baton.runner.runner import build_batch

@@ -34,7 +34,7 @@ class Backend(Struct, frozen=True, tag=True):
 
     def check(self, graph: Graph) -> None:
         ops = {type(op).__name__ for op in [*graph.body, *graph.head]}.difference(self.ops)
-        encodings = {weight.encoding.name for weight in graph.weights}.difference(self.encodings)
+        encodings = {weight.encoding.kind for weight in graph.weights}.difference(self.encodings)
         if lacking := [*(f"the op {op}" for op in sorted(ops)), *(f"{one} weights" for one in sorted(encodings))]:
             raise StartupError(f"this model needs {' and '.join(lacking)}, which the {self.kernels} kernels lack")
 

@@ -3,8 +3,9 @@
 from typing import Literal, NamedTuple
 
 from baton.backends import graph as ops
-from baton.backends.encoding import ENCODINGS, FLOAT32, DType
+from baton.backends.encoding import ENCODINGS, FLOAT32, INT8, DType
 from baton.backends.graph import Activation, Graph, Op, Rows, Scoring, Use, WeightId, WeightSpec
+from baton.backends.quantize import GROUPED_INT8, INT4, quantized
 from baton.backends.state import LayerState, StateBytes, declare_state
 from baton.backends.weight import Weight
 from baton.core.state import Kind
@@ -23,16 +24,26 @@ class ScaleGrowth(NamedTuple):
 
 
 _NO_GROWTH = ScaleGrowth()
+# For the layers, and for the output head, which four bits would cost the most. The last is int8 without the rotation,
+# for backends that lack it.
+_QUANTIZATIONS = {"int8": (INT8, INT8), "int4": (INT4, GROUPED_INT8), "grouped int8": (GROUPED_INT8, GROUPED_INT8)}
+
+
+def _some_rows(weight: Weight, first: int, count: int) -> Weight:
+    return weight.with_rows(lambda rows: rows[first : first + count], (count, *weight.shape[1:]))
 
 
 class GraphBuilder:
     """Where a call takes `add_to`, its result is added to those rows, which are returned."""
 
     def __init__(self, dtype: DType | None = None, quantization: str | None = None) -> None:
-        """Matrices keep their stored encoding, unless `dtype` names one for all or `quantization` for products'."""
+        """Matrices keep their stored encoding, unless `dtype` names one for all or `quantization` for products'.
+
+        One that is quantized already always keeps its own.
+        """
         self.weights: list[Weight] = []
         self._matrix_encoding = ENCODINGS[dtype] if dtype else None
-        self._product_encoding = ENCODINGS[quantization] if quantization else None
+        self._quantization = _QUANTIZATIONS[quantization] if quantization else None
         self._specs: list[WeightSpec] = []
         self._ids: dict[Weight, WeightId] = {}
         self._buffer_widths: list[int] = []
@@ -77,9 +88,17 @@ class GraphBuilder:
         add_to: Rows | None = None,
     ) -> Rows:
         """`as_stored` keeps the matrix's own encoding. It is for small ones that decide much, such as a router's."""
-        out = add_to or self._rows(matrix.shape[0] // (2 if gated else 1))
-        weights = self._product_id(matrix, gated, as_stored), self._optional_id(bias)
-        return self._add(ops.Linear(out, x, *weights, activation, limit, add_to is not None, scale))
+        if gated and matrix.unlike_parts:
+            assert activation != "clamped_swiglu", "its gate and up rows come in one tensor"
+            gate, up = self.linear(x, matrix, bias, as_stored=as_stored).split(*[matrix.shape[0] // 2] * 2)
+            return self.elementwise(gate, up, activation=activation, scale=scale, add_to=add_to)
+        out, parts = add_to or self._rows(matrix.shape[0] // (2 if gated else 1)), matrix.unlike_parts or (matrix,)
+        for part, columns in zip(parts, [out] if gated else out.split(*(one.shape[0] for one in parts)), strict=True):
+            own_bias = bias and _some_rows(bias, columns.column - out.column, part.shape[0])
+            weights = self._product_id(part, gated, as_stored), self._optional_id(own_bias)
+            ordered = self._in_order_of(part, x)
+            self._add(ops.Linear(columns, ordered, *weights, activation, limit, add_to is not None, scale))
+        return out
 
     def bundled_linear(
         self,
@@ -92,6 +111,7 @@ class GraphBuilder:
         limit: float = 0.0,
         gated: bool = False,
     ) -> Rows:
+        assert not (matrices.unlike_parts or matrices.input_order), "a bundle is of one kind"
         count, outputs, _ = matrices.shape
         out = self._rows((choices.width if choices else count) * outputs // (2 if gated else 1))
         weights = self._product_id(matrices, gated), self._optional_id(biases)
@@ -212,6 +232,11 @@ class GraphBuilder:
         self._ops.append(op)
         return op.out
 
+    def _in_order_of(self, matrix: Weight, x: Rows) -> Rows:
+        if matrix.input_order is None:
+            return x
+        return self._add(ops.Reorder(self._rows(x.width), x, self._id(matrix.input_order)))
+
     def _rows(self, width: int) -> Rows:
         self._buffer_widths.append(width)
         return Rows(len(self._buffer_widths) - 1, 0, width)
@@ -220,14 +245,18 @@ class GraphBuilder:
         if weight not in self._ids:
             self._ids[weight] = WeightId(len(self.weights))
             self.weights.append(weight)
-            encoding = FLOAT32 if use == "plain" else self._matrix_encoding or weight.encoding
+            own = weight.encoding if weight.encoding.groups else self._matrix_encoding or weight.encoding
+            encoding = FLOAT32 if use == "plain" else own
             self._specs.append(WeightSpec(weight.shape, encoding, use))
         return self._ids[weight]
 
     def _product_id(self, matrix: Weight, gated: bool, as_stored: bool = False) -> WeightId:
         use: Use = "gated" if gated else "matrix"
         index = self._id(matrix, use)
-        encoding = matrix.encoding if as_stored else self._product_encoding or self._specs[index].encoding
+        encoding = matrix.encoding if as_stored else self._specs[index].encoding
+        if self._quantization and not (as_stored or encoding.groups):
+            encoding = self._quantization[self._selection is not None]
+            self.weights[index] = quantized(matrix, encoding) if encoding.groups else matrix
         self._specs[index] = WeightSpec(matrix.shape, encoding, use)
         return index
 

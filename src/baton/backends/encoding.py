@@ -7,12 +7,47 @@ from msgspec import Struct
 DType = Literal["float32", "float16", "bfloat16"]
 
 
+class Groups(Struct, frozen=True):
+    """A weight is scale * multiplier * level(code) - offset * zero. Every quantized format that Baton loads is one.
+
+    Along the inputs, a block shares a scale and an offset, and a group a multiplier and a zero. Either may end short. A
+    missing multiplier or zero is 1, and a missing offset is the scale. With neither of those, nothing is subtracted.
+    """
+
+    # 32, 64, 128 or 256. The scale of a longer run is repeated.
+    block_inputs: int
+    scale_type: DType
+    # A level is its code less this, unless there are sixteen `levels` from -127 to 127 or the code is an FP8 number.
+    center: int = 0
+    levels: tuple[int, ...] = ()
+    # It has only scales.
+    e4m3: bool = False
+    group_inputs: Literal[16, 32] = 32
+    # Signed bytes.
+    multipliers: bool = False
+    offsets: bool = False
+    # Unsigned bytes.
+    zeros: bool = False
+
+    @property
+    def bits_per_value(self) -> float:
+        """Beside the codes."""
+        per_block = ENCODINGS[self.scale_type].bits * (1 + self.offsets)
+        return per_block / self.block_inputs + 8 * (self.multipliers + self.zeros) / self.group_inputs
+
+
 class Encoding(Struct, frozen=True):
     name: str
-    # For each value, without its group's scale.
+    # For each value, without its group's scale. A code has 4, 5, 6 or 8.
     bits: int
     # The type of the values that are encoded.
     dtype: DType
+    groups: Groups | None = None
+
+    @property
+    def kind(self) -> str:
+        """What a backend needs kernels for."""
+        return "grouped" if self.groups else self.name
 
 
 FLOAT32 = Encoding("float32", 32, "float32")

@@ -46,8 +46,9 @@ class WeightSpec(Struct, frozen=True):
 
     @property
     def size_bytes(self) -> int:
-        """Without scales or padding."""
-        return math.prod(self.shape) * self.encoding.bits // 8
+        """Without padding, or int8's few scales."""
+        groups = self.encoding.groups
+        return int(math.prod(self.shape) * (self.encoding.bits + (groups.bits_per_value if groups else 0))) // 8
 
 
 class _Op(Struct, frozen=True, tag=True):
@@ -139,6 +140,13 @@ class Elementwise(_Op, frozen=True):
     activation: Activation
     accumulate: bool
     scale: float
+
+
+class Reorder(_Op, frozen=True):
+    """out[i] = x[order[i]]"""
+
+    x: Rows
+    order: WeightId
 
 
 class RopeAngles(_Op, frozen=True):
@@ -243,6 +251,7 @@ Op = (
     | Route
     | WeightedSum
     | Elementwise
+    | Reorder
     | RopeAngles
     | Rope
     | Attention

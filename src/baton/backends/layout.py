@@ -45,7 +45,10 @@ class WeightLayout:
             index = piece.weight
             if not piece.some.start:
                 memory.commit_as_huge_pages(self._offsets[index], self._sizes[index])
-            return weights[index].read(self._specs[index].encoding.dtype, piece.some)
+            encoding, weight = self._specs[index].encoding, weights[index]
+            if encoding.groups:
+                return np.ascontiguousarray(weight.stored(piece.some))
+            return weight.read(encoding.dtype, piece.some)
 
         with closing(read_ahead(pieces_of(self._specs), read)) as pieces:
             for (index, some, _), values in pieces:
@@ -61,7 +64,7 @@ class WeightLayout:
         if spec.use == "plain":
             target[first : first + len(values)] = values
         else:
-            rows = values.reshape(-1, spec.shape[-1]).view(np.uint8)
+            rows = values.view(np.uint8).reshape(len(values) * math.prod(spec.shape[1:-1]), -1)
             self._write_matrix(spec, first * math.prod(spec.shape[1:-1]), rows, target)
 
     def _matrix_bytes(self, spec: WeightSpec) -> int:

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+from msgspec.structs import asdict
 
 from baton.backends.backend import Backend
 from baton.backends.cpu import _native
@@ -36,7 +37,9 @@ def _matrix(spec: WeightSpec, memory: Array) -> SimpleNamespace:
     """The fields of `Matrix` in native/ops.h."""
     gated, (count, rows, inputs) = spec.use == "gated", (1, *spec.shape)[-3:]
     sizes = {"count": count, "outputs": rows // 2 if gated else rows, "inputs": inputs}
-    return SimpleNamespace(data=memory, type=spec.encoding.name, gated=gated, multiplied=spec.use != "table", **sizes)
+    encoding, uses = spec.encoding, {"gated": gated, "multiplied": spec.use != "table"}
+    groups = encoding.groups and SimpleNamespace(bits=encoding.bits, **asdict(encoding.groups))
+    return SimpleNamespace(data=memory, type=encoding.kind, groups=groups, **sizes, **uses)
 
 
 class _PackedLayout(WeightLayout):

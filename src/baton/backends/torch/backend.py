@@ -17,6 +17,7 @@ class TorchBackend(Backend, frozen=True):
         "Route",
         "WeightedSum",
         "Elementwise",
+        "Reorder",
         "RopeAngles",
         "Rope",
         "Attention",

@@ -52,6 +52,7 @@ class PlainOps:
             ops.Route: self._route,
             ops.WeightedSum: self._weighted_sum,
             ops.Elementwise: self._elementwise,
+            ops.Reorder: self._reorder,
             ops.RopeAngles: self._rope_angles,
             ops.Rope: self._rope,
             ops.Attention: self._attention,
@@ -158,6 +159,9 @@ class PlainOps:
         y = _ACTIVATIONS[op.activation](self._rows(op.x, step.rows))
         y = y * self._rows(op.factor, step.rows) if op.factor else y
         self._put(op, step, (y if op.weight is None else y * self._weights[op.weight]) * op.scale, op.accumulate)
+
+    def _reorder(self, op: ops.Reorder, step: Step) -> None:
+        self._put(op, step, self._rows(op.x, step.rows).index_select(1, self._weights[op.order].int()))
 
     def _rope(self, op: ops.Rope, step: Step) -> None:
         cosine, sine = self._rows(op.angles, step.rows)[:, None].chunk(2, -1)

@@ -83,7 +83,7 @@ class TritonOps:
         for op in some_ops:
             match op:
                 # Left to PyTorch on purpose: they are elementwise, so no batch can change their bits.
-                case ops.Embed() | ops.RopeAngles():
+                case ops.Embed() | ops.Reorder() | ops.RopeAngles():
                     yield partial(self._plain.run, op, step)
                 case ops.BundledLinear():
                     if op.choices and op.choices != listed:

@@ -10,7 +10,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from baton.backends.encoding import BFLOAT16, FLOAT16, FLOAT32
-from baton.backends.weight import NUMPY_TYPES, Array, Weight
+from baton.backends.floats import NUMPY_TYPES
+from baton.backends.weight import Array, Weight
 from baton.core.errors import StartupError
 from baton.models.checkpoints.checkpoint import Checkpoint
 from baton.models.checkpoints.safetensors_files import adapter_error, choose_weight_files

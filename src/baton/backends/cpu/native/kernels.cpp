@@ -4,6 +4,7 @@
 #include "kernels/experts.h"
 #include "kernels/linear.h"
 #include "kernels/mamba.h"
+#include "kernels/quantize.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
 
@@ -13,6 +14,6 @@ static void run(const Op& op, const Batch& batch, ThreadPool& pool) {
   std::visit([&](const auto& one) { compute(one, batch, pool); }, op);
 }
 
-extern constinit const Kernels kernels = {packed_bytes, pack, run, pick};
+extern constinit const Kernels kernels = {packed_bytes, pack, quantize, run, pick};
 
 }  // namespace baton::BATON_ISA

@@ -96,7 +96,8 @@ using Ids = std::span<const int32_t>;
 const std::map<std::string, WeightType> kEncodings = {{"float32", WeightType::float32},
                                                       {"float16", WeightType::float16},
                                                       {"bfloat16", WeightType::bfloat16},
-                                                      {"int8", WeightType::int8}};
+                                                      {"int8", WeightType::int8},
+                                                      {"grouped", WeightType::grouped}};
 const std::map<std::string, Activation> kActivations = {{"none", Activation::none},
                                                         {"silu", Activation::silu},
                                                         {"gelu_tanh", Activation::gelu_tanh},
@@ -121,7 +122,19 @@ class Field {
   }
   operator Matrix() const {
     const nb::handle from = value_;
-    return {FIELD(data), FIELD(type), FIELD(outputs), FIELD(inputs), FIELD(gated), FIELD(count), FIELD(multiplied)};
+    return {FIELD(data),  FIELD(type),  FIELD(outputs),    FIELD(inputs),
+            FIELD(gated), FIELD(count), FIELD(multiplied), FIELD(groups)};
+  }
+  operator Groups() const {
+    if (value_.is_none()) return {};
+    const nb::handle from = value_;
+    Groups groups{FIELD(bits), FIELD(block_inputs), FIELD(group_inputs), FIELD(center), FIELD(scale_type),
+                  FIELD(e4m3), FIELD(multipliers),  FIELD(offsets),      FIELD(zeros)};
+    const auto levels = nb::cast<std::vector<int8_t>>(from.attr("levels"));
+    require(levels.empty() || levels.size() == std::size(groups.levels), "there must be sixteen levels or none");
+    groups.has_levels = !levels.empty();
+    std::copy(levels.begin(), levels.end(), groups.levels);
+    return groups;
   }
   operator std::byte*() const { return reinterpret_cast<std::byte*>(const_cast<uint8_t*>(array<Bytes>().data())); }
   operator WeightType() const { return kEncodings.at(nb::cast<std::string>(value_)); }
@@ -166,6 +179,7 @@ const std::map<std::string, Op (*)(nb::handle)> kOps = {
     OP(WeightedSum, FIELD(x), FIELD(weights), FIELD(out), FIELD(accumulate), FIELD(scale)),
     OP(Elementwise, FIELD(x), FIELD(factor), FIELD(out), FIELD(weight), FIELD(activation), FIELD(accumulate),
        FIELD(scale)),
+    OP(Reorder, FIELD(x), FIELD(out), FIELD(order)),
     OP(RopeAngles, FIELD(out), FIELD(frequencies), FIELD(scale)),
     OP(Rope, FIELD(out), FIELD(angles), FIELD(head_dim)),
     OP(Attention, FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(state), FIELD(sinks), FIELD(head_dim),
@@ -189,7 +203,15 @@ void pack(Machine& machine, nb::object from, int first_row, Bytes source) {
   const int rows = source.shape(0), all_rows = target.count * target.outputs * (target.gated ? 2 : 1);
   require(first_row >= 0 && first_row + rows <= all_rows, "the rows are outside the matrix");
   nb::gil_scoped_release released;
-  machine.kernels.pack(target, first_row, rows, reinterpret_cast<const std::byte*>(source.data()), machine.pool);
+  machine.kernels.pack(target, first_row, rows, reinterpret_cast<const std::byte*>(source.data()), source.shape(1),
+                       machine.pool);
+}
+
+void quantize(Machine& machine, Floats values, std::vector<int8_t> levels, nb::ndarray<uint8_t, nb::c_contig> records) {
+  const size_t rows = values.shape(0), inputs = values.shape(1);
+  require(levels.size() == 16 && records.size() == rows * (inputs + (inputs + 31) / 32 * 2), "the records do not fit");
+  nb::gil_scoped_release released;
+  machine.kernels.quantize(values.data(), rows, inputs, levels.data(), reinterpret_cast<std::byte*>(records.data()));
 }
 
 void run(Machine& machine, const Program& program, nb::handle batch) {
@@ -266,6 +288,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("ops_done", [](Machine& self) { return self.ops_done.load(); })
       .def("packed_bytes", [](Machine& self, nb::object matrix) { return self.kernels.packed_bytes(Field(matrix)); })
       .def("pack", pack)
+      .def("quantize", quantize)
       .def("run", run)
       .def("pick", pick);
   nb::class_<Program>(module, "Program").def(nb::init()).def("add", add);

@@ -11,7 +11,7 @@
 
 namespace baton {
 
-enum class WeightType { float32, float16, bfloat16, int8 };
+enum class WeightType { float32, float16, bfloat16, int8, grouped };
 enum class Activation { none, silu, gelu_tanh, relu2, sigmoid, soft_cap, clamped_swiglu };
 enum class Scoring { softmax, sigmoid };
 
@@ -21,6 +21,15 @@ struct Rows {
   ptrdiff_t stride = 0;
   int width = 0;
   float* operator[](int row) const { return data + row * stride; }
+};
+
+// `Groups` in backends/encoding.py, with the bits of a code.
+struct Groups {
+  int bits, block_inputs, group_inputs, center;
+  WeightType scale_type;
+  bool e4m3, multipliers, offsets, zeros, has_levels = false;
+  int8_t levels[16] = {};
+  bool subtracts() const { return offsets || zeros; }
 };
 
 // Weights in the layout of kernels/packing.h.
@@ -34,6 +43,7 @@ struct Matrix {
   int count;
   // Otherwise its rows are only looked up.
   bool multiplied;
+  Groups groups;
 };
 
 // One layer's share of every page or slot of a pool.
@@ -122,6 +132,11 @@ struct Elementwise {
   float scale;
 };
 
+struct Reorder {
+  Rows x, out;
+  const float* order;
+};
+
 struct RopeAngles {
   Rows out;
   const float* frequencies;
@@ -176,7 +191,7 @@ struct DeltaRule {
 };
 
 // Each has an overload of `compute` in kernels/.
-using Op = std::variant<Embed, Norm, Linear, BundledLinear, Route, WeightedSum, Elementwise, RopeAngles, Rope,
+using Op = std::variant<Embed, Norm, Linear, BundledLinear, Route, WeightedSum, Elementwise, Reorder, RopeAngles, Rope,
                         Attention, LatentAttention, Convolution, Scan, DeltaRule>;
 
 // The fields match `Adjustment` in backends/executor.py.
@@ -213,7 +228,8 @@ struct Picked {
 // The entry points of one instruction set.
 struct Kernels {
   size_t (*packed_bytes)(const Matrix&);
-  void (*pack)(const Matrix&, int first_row, int rows, const std::byte* source, ThreadPool&);
+  void (*pack)(const Matrix&, int first_row, int rows, const std::byte* source, size_t row_bytes, ThreadPool&);
+  void (*quantize)(const float* values, int rows, int inputs, const int8_t* levels, std::byte* records);
   void (*run)(const Op&, const Batch&, ThreadPool&);
   void (*pick)(Rows logits, int vocab_size, int rows, const Pick*, Picked*, ThreadPool&);
 };

@@ -17,7 +17,7 @@ struct Int16 : IntegerFormat<int16_t, 128, 16> {
 
   static Ints add_products(Ints sums, Ints weights, Ints inputs) { return add_pair_products(sums, weights, inputs); }
 
-  static void round_inputs(const float* values, int count, Block& block) {
+  static void round_inputs(const Matrix&, const float* values, int count, Block& block) {
     const Values some([&](int i) { return load_some(values + i, count - i); });
     block.scale = std::max(some.length() / kInputLength, some.largest_magnitude() / 32767);
     some.round(block.scale, block.words);
@@ -61,14 +61,11 @@ struct Int16 : IntegerFormat<int16_t, 128, 16> {
       for (int i = 0; i < kBlockVectors; ++i) vectors[i] = load_from(i * kLanes);
     }
 
-    // Summed in halves, which is one order for every vector width. The floor covers squares that are flushed to zero.
+    // The floor covers squares that are flushed to zero.
     [[gnu::always_inline]] float length() const {
       Vec squares[kBlockVectors];
       for (int i = 0; i < kBlockVectors; ++i) squares[i] = vectors[i] * vectors[i];
-#pragma GCC unroll 8
-      for (int half = kBlockVectors / 2; half; half /= 2)
-        for (int i = 0; i < half; ++i) squares[i] += squares[i + half];
-      return std::sqrt(sum_lanes(squares[0]) + 1e-30f);
+      return std::sqrt(sum_in_halves(squares) + 1e-30f);
     }
 
     [[gnu::always_inline]] float largest_magnitude() const {

@@ -11,8 +11,6 @@
 namespace baton::BATON_ISA {
 
 constexpr int kBlockInputs = 64, kBlockVectors = kBlockInputs / kLanes;
-// The first rounds to 127. Below the second, a reciprocal could overflow.
-constexpr float kLargestByte = 127.49f, kTinyScale = 1e-36f;
 
 // The Hadamard transform of a block. Done twice, it gives the block back, times kBlockInputs.
 struct Rotated {
@@ -88,7 +86,7 @@ struct Int8 : IntegerFormat<uint8_t, kBlockInputs, kBlockInputs> {
 
   static Ints add_products(Ints sums, Ints weights, Ints inputs) { return add_quad_products(sums, weights, inputs); }
 
-  static void round_inputs(const float* values, int count, Block& rounded) {
+  static void round_inputs(const Matrix&, const float* values, int count, Block& rounded) {
     const Rotated block(values, count);
     // Two neighbours then add up to 128 at most, once rounded.
     rounded.scale = block.largest_magnitude<true>() / kLargestByte;

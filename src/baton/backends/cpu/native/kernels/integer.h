@@ -10,6 +10,9 @@
 
 namespace baton::BATON_ISA {
 
+// The first rounds to 127. Below the second, a reciprocal could overflow.
+constexpr float kLargestByte = 127.49f, kTinyScale = 1e-36f;
+
 // A word is the 32 bits of neighbouring inputs that one lane multiplies at once. A panel is a run of blocks. Each has
 // its bf16 scales, and then its weights as [word][output]. Inputs are padded to a multiple of kPadding.
 template <class Value, int kInputs, int kPadding>
@@ -72,15 +75,19 @@ class RoundedRows {
     for_rows(rows, pool, [&](int row) {
       for (int part = 0; part < parts_; ++part) {
         Block* block = at(row, part);
-        for (int first = 0; first < inputs; first += Format::kBlockInputs)
-          Format::round_inputs(op.x[row] + part * inputs + first, inputs - first, *block++);
+        for (int first = 0; first < part_blocks_ * Format::kBlockInputs; first += Format::kBlockInputs)
+          Format::round_inputs(op.matrix, op.x[row] + part * inputs + first, inputs - first, *block++);
       }
     });
   }
 
-  Block* at(ptrdiff_t row, int part) const { return blocks_ + (row * parts_ + part) * part_blocks_; }
+  UseBlocks<Block> uses(const Product& op, int rows) const {
+    return {op, rows, part_blocks_ * int{sizeof(Block)}, [&](int row, int part) { return at(row, part); }};
+  }
 
  private:
+  Block* at(ptrdiff_t row, int part) const { return blocks_ + (row * parts_ + part) * part_blocks_; }
+
   int parts_, part_blocks_;
   Block* blocks_;
 };

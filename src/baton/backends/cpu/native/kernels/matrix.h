@@ -1,6 +1,7 @@
 // Packs matrices of any format, and reads rows back out of them.
 #pragma once
 
+#include "grouped.h"
 #include "int16.h"
 #include "int8.h"
 #include "packing.h"
@@ -10,6 +11,7 @@ namespace baton::BATON_ISA {
 // The format in which a matrix is multiplied.
 template <class Work>
 inline auto with_product_format(WeightType type, Work work) {
+  if (type == WeightType::grouped) return work(Grouped{});
   if (type == WeightType::int8) return work(Int8{});
   if (type == WeightType::float32) return work(Float32{});
   if constexpr (kPairsPay)
@@ -32,9 +34,8 @@ inline size_t packed_bytes(const Matrix& matrix) {
 
 // Packs some rows of [count][outputs][inputs], in which a gated matrix has its gate's rows and then its up rows. int8
 // is made from fp32. Padding is left as it is, which in fresh memory is zero.
-inline void pack(const Matrix& matrix, int first_row, int rows, const std::byte* source, ThreadPool& pool) {
-  const bool from_halves = matrix.type == WeightType::float16 || matrix.type == WeightType::bfloat16;
-  const ptrdiff_t row_bytes = ptrdiff_t{matrix.inputs} * (from_halves ? 2 : 4);
+inline void pack(const Matrix& matrix, int first_row, int rows, const std::byte* source, size_t row_bytes,
+                 ThreadPool& pool) {
   const int matrix_rows = matrix.outputs * (matrix.gated ? 2 : 1), panels = group_count(matrix) * kGroupPanels;
   with_format(matrix, [&](auto format) {
     pool.for_each(ceil_div(rows, kPanelWidth), [&](int task) {

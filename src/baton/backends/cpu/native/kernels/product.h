@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "activation.h"
 #include "packing.h"
 
 namespace baton::BATON_ISA {
@@ -68,5 +69,65 @@ class UseBlocks {
 
   std::span<const Block> all;
 };
+
+inline UseBlocks<float> float_uses(const Product& op, int rows) {
+  return {op, rows, op.matrix.inputs * int{sizeof(float)},
+          [&](int row, int part) { return op.x[row] + part * op.matrix.inputs; }};
+}
+
+struct GroupWeights {
+  // The second is that of the next task, which the same thread is likely to take.
+  const std::byte *group, *next_group;
+};
+
+// A block of uses times a group of panels, whose outputs begin at `column`.
+template <class Input>
+struct ProductTask {
+  std::span<const Use<Input>> uses;
+  GroupWeights weights;
+  const float* bias;
+  int column;
+};
+
+template <class Input, class Work>
+void for_product_tasks(const Product& op, const UseBlocks<Input>& blocks, ptrdiff_t panel_bytes, ThreadPool& pool,
+                       Work work) {
+  const int groups = group_count(op.matrix), tasks = blocks.all.size() * groups;
+  const auto weights_of = [&](int task) {
+    return op.matrix.data + (blocks.all[task / groups].matrix * groups + task % groups) * kGroupPanels * panel_bytes;
+  };
+  pool.for_each(tasks, [&](int task) {
+    const auto [matrix, uses] = blocks.all[task / groups];
+    const float* bias = op.bias ? op.bias + matrix * op.matrix.outputs * (op.matrix.gated ? 2 : 1) : nullptr;
+    const std::byte* group = weights_of(task);
+    const std::byte* next_group = task + 1 < tasks ? weights_of(task + 1) : group + kGroupPanels * panel_bytes;
+    work(ProductTask<Input>{uses, {group, next_group}, bias, task % groups * kGroupPanels * panel_outputs(op.matrix)});
+  });
+}
+
+// `sums` is [kRows][vectors], for the outputs from `column` on.
+template <int kRows, class Input>
+[[gnu::noinline]] void write_tile(const Product& __restrict op, const float* bias, const Vec* __restrict sums,
+                                  const Use<Input>* __restrict uses, int column, int vectors) {
+  const int outputs = op.matrix.outputs, step = op.matrix.gated ? 2 : 1;
+  for (int v = 0; v < vectors && column < outputs; v += step, column += kLanes) {
+    const int count = outputs - column;
+    const Vec own_bias = bias ? load_some(bias + column, count) : Vec{};
+    Vec values[kRows];
+    for (int r = 0; r < kRows; ++r) values[r] = sums[r * vectors + v] + own_bias;
+    activate(op.activation, op.limit, values);
+    if (op.matrix.gated) {
+      const Vec up_bias = bias ? load_some(bias + outputs + column, count) : Vec{};
+      for (int r = 0; r < kRows; ++r)
+        values[r] *= gate_factor(op.activation, op.limit, sums[r * vectors + v + 1] + up_bias);
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      float* out = uses[r].out + column;
+      const Vec value = values[r] * op.scale;
+      store_some(out, count, op.accumulate ? value + load_some(out, count) : value);
+    }
+  }
+}
 
 }  // namespace baton::BATON_ISA

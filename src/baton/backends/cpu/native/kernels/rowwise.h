@@ -57,6 +57,12 @@ inline void compute(const Elementwise& op, const Batch& batch, ThreadPool& pool)
   });
 }
 
+inline void compute(const Reorder& op, const Batch& batch, ThreadPool& pool) {
+  for_rows(batch.rows, pool, [&](int row) {
+    for (int i = 0; i < op.out.width; ++i) op.out[row][i] = op.x[row][static_cast<int>(op.order[i])];
+  });
+}
+
 inline void compute(const RopeAngles& op, const Batch& batch, ThreadPool& pool) {
   const int half = op.out.width / 2;
   for_rows(batch.rows, pool, [&](int row) {

@@ -203,6 +203,43 @@ inline Bytes low_bytes(Ints values) {
 #endif
 }
 
+template <bool kSigned>
+inline Ints widen_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)(kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from))
+                        : _mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+  return (Ints)(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  const auto* bytes = static_cast<const std::conditional_t<kSigned, int8_t, uint8_t>*>(from);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+// Sixteen values plus `bias`, over and over.
+inline Bits byte_table(const int8_t (&values)[16], int bias) {
+  uint8_t bytes[sizeof(Bits)];
+  for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = values[i % 16] + bias;
+  return load<Bits>(bytes);
+}
+
+// Each byte of `places` is under 16.
+inline Bits look_up_bytes(Bits table, Bits places) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)places);
+#else
+  using Sixteen = uint8_t __attribute__((vector_size(16)));
+  Sixteen found;
+  for (int i = 0; i < 16; ++i) found[i] = ((Sixteen)table)[((Sixteen)places)[i]];
+  return (Bits)found;
+#endif
+}
+
 // Lane i gets lane i ^ kDistance.
 template <int kDistance>
 inline Vec swap_lanes(Vec value) {
@@ -225,6 +262,15 @@ inline float fold_lanes(Vec value, Combine combine) {
 
 inline float sum_lanes(Vec value) {
   return fold_lanes(value, [](Vec a, Vec b) { return a + b; });
+}
+
+// Adds the second half of the values to the first until one is left, which is one order for every vector width.
+template <int kVectors>
+[[gnu::always_inline]] inline float sum_in_halves(Vec (&values)[kVectors]) {
+#pragma GCC unroll 8
+  for (int half = kVectors / 2; half; half /= 2)
+    for (int i = 0; i < half; ++i) values[i] += values[i + half];
+  return sum_lanes(values[0]);
 }
 
 inline float max_lanes(Vec value) {
