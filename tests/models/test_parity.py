@@ -10,6 +10,7 @@ from baton import LLM, InvalidRequestError
 from baton.bench.prompts import STORY
 from baton.models.hub import find_model
 from baton.models.loader import load_model
+from support import ON_GPU
 from support.checkpoints import CONFIGS, REAL_MODEL, WINDOW, assert_within, edit_json, reference_logprobs
 from support.engines import random_prompt
 from support.executors import score
@@ -42,10 +43,11 @@ def test_real_weights_under_a_window(tmp_path):
     assert_within(errors(folder, story_tokens(REAL_MODEL)), PROMISED)
 
 
+@pytest.mark.parametrize("kernels", [BEST_KERNELS, "torch", *["triton"] * ON_GPU])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_family(tiny, name):
+def test_every_family(tiny, name, kernels):
     tokens = random_prompt(300)
-    scores = score(BEST_KERNELS, load_model(str(tiny(name))), tokens)
+    scores = score(kernels, load_model(str(tiny(name))), tokens)
     assert_within(np.abs(scores - reference_logprobs(tiny(name), tokens)), TIGHT)
 
 

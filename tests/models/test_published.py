@@ -99,6 +99,7 @@ MODELS = {
     "Qwen3-Coder-Next": Published(80, 262_144, {"full": 12 * 2 * 2 * 256, "state": 36 * (32 * 128 * 128 + 3 * 8192)},
         sized("qwen3_next", 151_936, 2048, 48, (16, 2, 256), 262_144, partial_rotary_factor=0.25, rope_theta=5e6,
               use_sliding_window=False, shared_expert_intermediate_size=512, **sparse("num_experts", 512, 10, 512))),
+    # Advertised as 5.1 with its towers for images and sound.
     "gemma-4-E2B": Published(4.6, 131_072, {"window": 12 * 2 * 256, "full": 3 * 2 * 512},
         wrapped("gemma4", sized("gemma4_text", 262_144, 1536, 35, (8, 1, 256), 131_072, intermediate_size=6144,
                 layer_types=([SLIDING] * 4 + [FULL]) * 7, num_kv_shared_layers=20, use_double_wide_mlp=True,
