@@ -36,14 +36,17 @@ def test_the_config_alone_gives_the_graph(tiny, name):
     assert (outlined.graph, outlined.max_length) == (whole.graph, whole.max_length)
 
 
+@pytest.mark.parametrize("null", [False, True])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_an_absent_field_has_the_default_of_transformers_or_is_named(tiny, name):
+def test_an_absent_field_has_the_default_of_transformers_or_is_named(tiny, name, null):
     fields, differing = fields_of(tiny(name)), []
     config_class = transformers.CONFIG_MAPPING[fields["model_type"]]
     # Where these state no length, they are served at any that is asked for.
     unbounded = fields["model_type"] in ("llama", "mistral", "qwen2", "qwen3", "granitemoehybrid")
-    for absent in fields.keys() - {"model_type", "dtype", "max_position_embeddings" if unbounded else ""}:
-        rest = {field: value for field, value in fields.items() if field != absent}
+    skipped = {"model_type", "dtype", "max_position_embeddings" if unbounded else ""}
+    # transformers reads a null here as no changes, but then leaves that out of the completed config.
+    for absent in fields.keys() - skipped - {"per_layer_config" if null else ""}:
+        rest = {field: value for field, value in fields.items() if field != absent} | ({absent: None} if null else {})
         try:
             completed = json.loads(json.dumps(config_class(**copy.deepcopy(rest)).to_dict()))
             expected = outline(completed)
@@ -99,6 +102,8 @@ def test_no_value_gets_past_the_checks_to_a_traceback(tiny, name):
         ("gemma4", {"num_kv_shared_layers": 5}, "no earlier layer with its window and heads"),
         ("gemma4", {"per_layer_config": {"2": {"hidden_size": 8}}}, "hidden_size cannot differ by layer"),
         ("gemma4-experts", {"top_k_experts": 9}, "top_k_experts=9 is more than num_experts=8"),
+        ("gpt_oss", {"sliding_window": 10**12}, "sliding_window is 1000000000000; the limit is"),
+        ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": -1}}, "llama_4_scaling_beta must be 0 or more"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha=1.0"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized checkpoints (mxfp4)"),
         ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "ME*X"}, "has 'X'"),

@@ -14,6 +14,8 @@ from baton.core.errors import StartupError
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 _MOST_LAYERS = 4096
+# The kernels count positions in 32 bits.
+MOST_TOKENS = 2**30
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -57,8 +59,11 @@ class Config:
             raise self.error(f"{name} is missing")
         return default
 
-    def size(self, name: str, default: int | None = None) -> int:
-        return self._positive(name, self.get(name, int, default))
+    def size(self, name: str, default: int | None = None, *, most: int | None = None) -> int:
+        value = self._positive(name, self.get(name, int, default))
+        if most and value > most:
+            raise self.error(f"{name} is {value}; the limit is {most}")
+        return value
 
     def count(self, name: str, default: int) -> int:
         """A size that may be 0."""
@@ -67,9 +72,7 @@ class Config:
         return value
 
     def layer_count(self, name: str = "num_hidden_layers") -> int:
-        if (count := self.size(name)) > _MOST_LAYERS:
-            raise self.error(f"{name} is {count}; the limit is {_MOST_LAYERS}")
-        return count
+        return self.size(name, most=_MOST_LAYERS)
 
     def positive(self, name: str, default: float | None = None) -> float:
         return self._positive(name, self.get(name, float, default))
@@ -81,8 +84,9 @@ class Config:
         return Config(self.get(name, dict[str, Any], {}), f"{self._source}: {name}")
 
     def with_defaults(self, **defaults: Any) -> Config:
-        """A null stays, since it often means something else than the default."""
-        return Config({**defaults, **self.fields}, self._source)
+        """A null often means something else than the default, so it stays, except in place of a section."""
+        sections = {name: one for name, one in defaults.items() if isinstance(one, dict) and self.is_null(name)}
+        return Config({**defaults, **self.fields, **sections}, self._source)
 
     def replacing(self, **changes: Any) -> Config:
         return Config({**self.fields, **changes}, self._source)

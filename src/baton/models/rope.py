@@ -7,7 +7,7 @@ import numpy as np
 
 from baton.backends.builder import ScaleGrowth
 from baton.backends.weight import Array, Weight
-from baton.models.config import Config
+from baton.models.config import MOST_TOKENS, Config
 
 _WIDEST_HEAD = 65_536
 
@@ -71,7 +71,9 @@ def yarn_score_scale(settings: Config) -> float:
 
 def score_growth(settings: Config) -> ScaleGrowth:
     rate = settings.get("llama_4_scaling_beta", float, 0.0)
-    return ScaleGrowth(rate, settings.size("original_max_position_embeddings")) if rate else ScaleGrowth()
+    if not 0 <= rate < math.inf:
+        raise settings.error(f"llama_4_scaling_beta must be 0 or more, not {rate}")
+    return ScaleGrowth(rate, settings.size("original_max_position_embeddings", most=MOST_TOKENS))
 
 
 def _slow_down(plain: Array, factor: float, share: Array) -> Array:

@@ -11,7 +11,7 @@ from baton.backends.builder import GraphBuilder
 from baton.backends.graph import Activation, Rows
 from baton.backends.weight import Weight
 from baton.models.checkpoints.checkpoint import Checkpoint
-from baton.models.config import Config
+from baton.models.config import MOST_TOKENS, Config
 from baton.models.rope import context_length, rope_frequencies, rope_settings
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -77,7 +77,8 @@ class ModelBlocks:
     def windows(self, slides_by_default: Sequence[bool], default_tokens: int = 4096) -> list[int]:
         """Each layer's window, or 0 for full attention."""
         types = self.layer_types([SLIDING if slides else FULL for slides in slides_by_default], (FULL, SLIDING))
-        return [self.config.size("sliding_window", default_tokens) if name == SLIDING else 0 for name in types]
+        tokens = self.config.size("sliding_window", default_tokens, most=MOST_TOKENS) if SLIDING in types else 0
+        return [tokens if name == SLIDING else 0 for name in types]
 
     def root(self, final_norm: str = "norm") -> str:
         """The prefix of the text model's tensors."""

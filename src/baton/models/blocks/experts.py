@@ -32,9 +32,7 @@ class Routing:
 
     @staticmethod
     def of(config: Config, count_field: str, top_k_field: str = "num_experts_per_tok") -> Routing:
-        experts, top_k = config.size(count_field), config.size(top_k_field)
-        if experts > _MOST_EXPERTS:
-            raise config.error(f"{count_field} is {experts}; the limit is {_MOST_EXPERTS}")
+        experts, top_k = config.size(count_field, most=_MOST_EXPERTS), config.size(top_k_field)
         if top_k > experts:
             raise config.error(f"{top_k_field}={top_k} is more than {count_field}={experts}")
         return Routing(experts, top_k)
