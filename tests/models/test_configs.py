@@ -101,6 +101,7 @@ def test_no_value_gets_past_the_checks_to_a_traceback(tiny, name):
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ("gemma4", {"num_kv_shared_layers": 5}, "no earlier layer with its window and heads"),
         ("gemma4", {"per_layer_config": {"2": {"hidden_size": 8}}}, "hidden_size cannot differ by layer"),
+        ("gemma4", {"vocab_size_per_layer_input": 300}, "leaves some tokens without inputs"),
         ("gemma4-experts", {"top_k_experts": 9}, "top_k_experts=9 is more than num_experts=8"),
         ("gpt_oss", {"sliding_window": 10**12}, "sliding_window is 1000000000000; the limit is"),
         ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": -1}}, "llama_4_scaling_beta must be 0 or more"),

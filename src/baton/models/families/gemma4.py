@@ -56,6 +56,8 @@ def _inputs_of_layers(blocks: ModelBlocks, embedded: Rows, root: str) -> list[Ro
     norm_weight = blocks.norm_weight(f"{root}per_layer_projection_norm", width, layers).map(lambda one: one * 0.5**0.5)
     normed = graph.norm(projected, norm_weight, blocks.epsilon, group_width=width)
     tokens = config.size("vocab_size_per_layer_input", 262_144)
+    if tokens < config.size("vocab_size"):
+        raise config.error(f"vocab_size_per_layer_input={tokens} leaves some tokens without inputs")
     table = weight(f"{root}embed_tokens_per_layer.weight", tokens, layers * width)
     return graph.embed(table, scale=(width / 2) ** 0.5, add_to=normed).split(*[width] * layers)
 
