@@ -20,6 +20,7 @@ from baton.runner.runner import build_batch
 from support.checkpoints import assert_within, reference_logprobs
 from support.engines import HANDOFF, answer, counter, is_idle
 from support.executors import start_executor
+from support.kernels import output_of
 from support.scheduling import BEST_KERNELS
 
 pytestmark = [
@@ -61,12 +62,14 @@ def chosen_experts(name, tokens):
     out = Rows(len(graph.buffer_widths), 0, len(routes) * top_k)
     places = zip(out.split(*[top_k] * len(routes)), routes, strict=True)
     copies = [Elementwise(place, route.split(top_k)[0], None, None, "none", False, 1.0) for place, route in places]
-    graph = replace(graph, body=graph.body + copies, hidden=out, buffer_widths=[*graph.buffer_widths, out.width])
+    selected, widths = Rows(out.buffer + 1, 0, out.width), [*graph.buffer_widths, out.width, out.width]
+    ends = {"hidden": out, "selected": selected, "head": [], "logits": selected}
+    graph = replace(graph, body=graph.body + copies, buffer_widths=widths, **ends)
     sizes = {"sequences": 1, "length": len(tokens), "max_rows": len(tokens), "page_tokens": 16, "vocab_size": 1}
     executor = start_executor(BEST_KERNELS, graph, model.weights, threads=2, **sizes)
     placement = Placement({"full": PageTable(0, array("i", range(-(-len(tokens) // 16))))}, -1, 0)
     executor.forward(build_batch((Span("", 0, len(tokens), tokens, placement, len(tokens), Sampling()),)))
-    return torch.tensor(executor.hidden).long().split(top_k, 1)
+    return torch.tensor(output_of(executor, range(len(tokens)))).long().split(top_k, 1)
 
 
 @pytest.mark.parametrize("name", ["ibm-granite/granite-3.3-2b-instruct", "HuggingFaceTB/SmolLM3-3B"])

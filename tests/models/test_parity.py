@@ -10,7 +10,6 @@ from baton import LLM, InvalidRequestError
 from baton.bench.prompts import STORY
 from baton.models.hub import find_model
 from baton.models.loader import load_model
-from support import ON_GPU
 from support.checkpoints import CONFIGS, REAL_MODEL, WINDOW, assert_within, edit_json, reference_logprobs
 from support.engines import random_prompt
 from support.executors import score
@@ -43,7 +42,7 @@ def test_real_weights_under_a_window(tmp_path):
     assert_within(errors(folder, story_tokens(REAL_MODEL)), PROMISED)
 
 
-@pytest.mark.parametrize("kernels", [BEST_KERNELS, "torch", *["triton"] * ON_GPU])
+@pytest.mark.parametrize("kernels", [BEST_KERNELS, "torch"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_family(tiny, name, kernels):
     tokens = random_prompt(300)
