@@ -1,3 +1,4 @@
+import base64
 import dataclasses
 import json
 
@@ -113,3 +114,19 @@ def test_the_work_on_a_text_that_is_too_long_goes_by_the_context(byte_level, mon
     with pytest.raises(InvalidRequestError, match="tokens or more, but the maximum context length is 50000"):
         prompter.prompt("\1" * 50_000 * tokenizer.longest_token_characters)
     assert 0 < sum(sizes) < 3 * 50_000
+
+
+def test_kimis_ranks_load_without_its_code(tmp_path):
+    merged = [b"ab", b"abC", b"12", b"123", b"1234", "中".encode()[:2], "中".encode(), "中a".encode()]
+    pieces = [bytes([byte]) for byte in range(256)] + merged
+    ranks = [b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(pieces)]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(ranks))
+    added = {"265": {"content": "[EOS]", "special": True}, "270": {"content": "<|tool_call_end|>", "special": False}}
+    code = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None], "AutoConfig": "kimi.Config"}}
+    config = {"tokenizer_class": "TikTokenTokenizer", "eos_token": "[EOS]", "added_tokens_decoder": added, **code}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k2", **code}))
+    tokenizer = Tokenizer(tmp_path)
+    # Text is cut at a capital, after three digits, and around Han.
+    assert tokenizer.encode("abC1234中a<|tool_call_end|>") == [256, ord("C"), 259, ord("4"), 262, ord("a"), 270]
+    assert (tokenizer.eos_token_id, tokenizer.vocab_size) == (265, len(pieces) + 256)

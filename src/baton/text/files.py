@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from baton.core.errors import StartupError
+from baton.text.ranks import RANKS_FILE, convert_ranks
 
 _TOKENIZER_FILES = (
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
@@ -46,7 +47,7 @@ def read_chat_template(given: str) -> str:
 
 def load_pretrained_tokenizer(folder: Path) -> Any:
     # Without these, transformers makes an empty tokenizer and says nothing.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model", RANKS_FILE)):
         raise StartupError(f"{folder} has no tokenizer.json")
     logger = logging.getLogger("transformers")
     # Its notice that PyTorch is missing would only mislead.
@@ -76,6 +77,8 @@ def _load_from_utf8_copy(folder: Path) -> Any:
         for path in _tokenizer_files(folder):
             (target := copy / path.relative_to(folder)).parent.mkdir(exist_ok=True)
             target.write_bytes(path.read_bytes() if path.suffix == ".model" else read_text(path).encode())
+        if (folder / RANKS_FILE).exists() and not (folder / "tokenizer.json").exists():
+            convert_ranks(Path(copy))
         return AutoTokenizer.from_pretrained(copy, local_files_only=True, trust_remote_code=False)
 
 
