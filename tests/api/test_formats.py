@@ -80,8 +80,10 @@ def connect(tmp_path):
         yield lambda style, as_tokens: Clients(tmp_path, style, as_tokens, stack)
 
 
-@pytest.mark.parametrize("as_tokens", [True, False])
-@pytest.mark.parametrize("style", FAMILIES)
+@pytest.mark.parametrize(
+    ("style", "as_tokens"),
+    [*((style, True) for style in FAMILIES), ("qwen", False), ("gemma", False), ("harmony", False)],
+)
 def test_a_call_and_the_turn_after_it(connect, style, as_tokens):
     api = connect(style, as_tokens)
     thoughts = ["Hm."] if api.family.thought else []
@@ -135,3 +137,9 @@ def test_pictures_sound_and_film_are_refused_by_name(connect):
         assert response.status_code == 400
         assert kind in (problem := response.json()["error"]["message"])
         assert problem.endswith("is not supported")
+
+
+def test_a_stop_string_is_not_looked_for_inside_a_marker(connect):
+    api = connect("harmony", True)
+    api.engine.text = f"{api.family.thought}{api.family.answer_opener}The end."
+    assert [choice.message.content for choice in api.chats(stop=["|", "end"])] == ["The "] * 2

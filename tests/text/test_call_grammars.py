@@ -42,6 +42,7 @@ PROPERTIES = {
     "tagged": {"oneOf": [{"type": "object", "properties": {"kind": {"const": kind}}} for kind in "ab"]},
     "map": {"type": "object", "propertyNames": {"pattern": "^k[0-9]$"}, "additionalProperties": {"type": "null"}},
     "any": {},
+    "narrowed": {"enum": ["a", None], "pattern": "b"},
     "a:b c=": {"type": "boolean"},
 }
 FORMATS = ["date", "ipv4", "ipv6", "uuid"]
@@ -50,6 +51,12 @@ TREE = {
     "properties": {"size": {"type": "integer", "minimum": 0}, "left": {"$ref": "#/$defs/tree"}},
 }
 EVERY_KIND = {"$defs": {"tree": TREE}, "type": "object", "properties": PROPERTIES, "required": list(PROPERTIES)[2:]}
+
+
+def with_markers(styles):
+    """As tokens, and for one style of each build as plain text too."""
+    plain = "qwen", "glm 4.7", "gemma", "lfm", "harmony", "kimi", "granite"
+    return [(style, as_tokens) for style in styles for as_tokens in (True, False) if as_tokens or style in plain]
 
 
 def tool(parameters, strict=True):
@@ -69,8 +76,7 @@ def walks(walker, style, count, **fields):
     return [walker.walk(seed, FAMILIES[style].thought, hints=hints, **fields) for seed in range(count)]
 
 
-@pytest.mark.parametrize("as_tokens", [True, False])
-@pytest.mark.parametrize("style", FAMILIES)
+@pytest.mark.parametrize(("style", "as_tokens"), with_markers(FAMILIES))
 def test_what_a_template_writes_is_allowed_if_it_fits(walker, style, as_tokens):
     walker, tools = walker(style, as_tokens), tools_with(SCHEMA)
     for arguments in [*AWKWARD, wrong := {"c": 100}]:
@@ -79,8 +85,7 @@ def test_what_a_template_writes_is_allowed_if_it_fits(walker, style, as_tokens):
             assert walker.allows(text, tools=tools, tool_choice=choice) == (arguments is not wrong)
 
 
-@pytest.mark.parametrize("as_tokens", [True, False])
-@pytest.mark.parametrize("style", FAMILIES)
+@pytest.mark.parametrize(("style", "as_tokens"), with_markers(FAMILIES))
 def test_required_and_named_calls(walker, style, as_tokens):
     walker, fields = walker(style, as_tokens), {"tools": [tool(WEATHER_SCHEMA), CLOCK], "tool_choice": "required"}
     free = walks(walker, style, 10, **fields)
@@ -90,8 +95,7 @@ def test_required_and_named_calls(walker, style, as_tokens):
         assert [call.name for call in checked(blocks, WEATHER_SCHEMA)] == ["f"]
 
 
-@pytest.mark.parametrize("as_tokens", [True, False])
-@pytest.mark.parametrize("style", NOTATIONS)
+@pytest.mark.parametrize(("style", "as_tokens"), with_markers(NOTATIONS))
 def test_every_kind_of_schema_holds_in_every_notation(walker, style, as_tokens):
     fields = {"tools": [tool(EVERY_KIND)], "tool_choice": "required", "parallel_calls": False}
     calls = [
@@ -102,8 +106,7 @@ def test_every_kind_of_schema_holds_in_every_notation(walker, style, as_tokens):
     assert {name for value in values for name in value} == set(PROPERTIES)
 
 
-@pytest.mark.parametrize("as_tokens", [True, False])
-@pytest.mark.parametrize("style", NOTATIONS)
+@pytest.mark.parametrize(("style", "as_tokens"), with_markers(NOTATIONS))
 def test_each_branch_of_a_union_can_be_written(walker, style, as_tokens):
     branches = {"either": ["fal", 5, False], "maybe": [None, "nullable"], "listed": PROPERTIES["listed"]["enum"]}
     walker, tools = walker(style, as_tokens), [tool({"properties": {name: PROPERTIES[name] for name in branches}})]
@@ -135,8 +138,7 @@ def test_a_strict_tool_is_enforced_after_a_stray_opener(walker, style, opener, a
         assert checked(walker(style, as_tokens).walk(seed, opener, tools=[tool(WEATHER_SCHEMA)]), WEATHER_SCHEMA)
 
 
-@pytest.mark.parametrize("as_tokens", [True, False])
-@pytest.mark.parametrize("style", [style for style, family in FAMILIES.items() if family.thought])
+@pytest.mark.parametrize(("style", "as_tokens"), with_markers(name for name in FAMILIES if FAMILIES[name].thought))
 def test_reasoning_then_an_answer_in_a_schema_or_a_call(walker, style, as_tokens):
     walker, fields = walker(style, as_tokens), {"params": {"json_schema": {"const": [7]}}, "tools": [CLOCK]}
     assert {(blocks[-1].kind, blocks[-1].text) for blocks in walks(walker, style, 25, **fields)} == {

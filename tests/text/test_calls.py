@@ -150,6 +150,8 @@ CALL_HEADER = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>
         ),
         ("qwen", "</think><tool_call><function=f><parameter=n>1</parameter>", [("f", '{"n": 1}')]),
         ("qwen", "</think>Write <tool_call> first.", [("content", "Write <tool_call> first.")]),
+        ("qwen", "</think>A <function=f> tag.", [("content", "A <function=f> tag.")]),
+        ("harmony", "<|channel|>final<|message|>So.<|return|>On", [("content", "So.\n\nOn")]),
         ("glm 4.7", "Write <tool_call> to call.", None),
         ("gemma", GEMMA('{x:1, n: <|"|>1<|"|>,<|"|>a:b<|"|>:"c"}'), [("f", '{"x": "1", "n": 1, "a:b": "c"}')]),
         ("gemma", GEMMA("{y:[{z:1"), [("f", '{"y": [{"z": 1}]}')]),
@@ -165,7 +167,7 @@ CALL_HEADER = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>
         ("harmony", "Bare text.", None),
         (
             "harmony",
-            f'<|channel|>commentary<|message|>On it.<|end|><|start|>assistant{CALL_HEADER}{{"x": "<|end|>"}}<|call|>Hi',
+            f'<|channel|>commentary<|message|>On it.<|end|><|start|>assistant{CALL_HEADER}{{"x": "<|end|>"}}<|call|>',
             [("content", "On it."), ("f", '{"x": "<|end|>"}')],
         ),
         ("harmony", "<|channel|>analysis to=python<|message|>1 + 1", [("reasoning", "1 + 1")]),

@@ -27,14 +27,14 @@ class Lark:
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
 
     def rule(self, body: str, attributes: str = "") -> str:
-        return self._named("rule", attributes, body)
+        return self._named("r", attributes, body)
 
     def terminal(self, body: str) -> str:
-        return self._named("WORD", "", body)
+        return self._named("T", "", body)
 
     def new_name(self) -> str:
         """For a rule that is defined later, because it may refer to itself."""
-        return f"rule{next(self._numbers)}"
+        return f"r{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")

@@ -105,9 +105,10 @@ class Reply:
 
     def _add_token(self, delta: Delta, token: int) -> None:
         may_stop = self.output_tokens > self._min_tokens
-        if token in self._markers or not self._tokenizer.is_special(token):
-            text = self._decode(token)
-            self._add(delta, self._stops.feed(text) if may_stop else text)
+        is_special = self._tokenizer.is_special(token)
+        if token in self._markers or not is_special:
+            text, feed = self._decode(token), self._stops.feed_marker if is_special else self._stops.feed
+            self._add(delta, feed(text) if may_stop else text)
         elif may_stop and (released := self._stops.feed_special(self._tokenizer.piece(token))):
             self._add(delta, released)
 

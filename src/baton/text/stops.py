@@ -20,6 +20,10 @@ class StopFilter:
         """A special token is no part of the text, so it counts only if a stop string spells it out."""
         return self._take(spelling, shown=False) if any(spelling in stop for stop in self._stops) else ""
 
+    def feed_marker(self, spelling: str) -> str:
+        """As `feed_special`, for one that is passed on."""
+        return self.feed(spelling) if any(spelling in stop for stop in self._stops) else self.flush() + spelling
+
     def flush(self) -> str:
         return self._release(len(self._held))
 

@@ -48,9 +48,9 @@ class _Harmony(CallFormat):
                 spoken.add(reader.in_reasoning)
                 yield from reader.until(_BODY_ENDS, take)
                 reader.in_reasoning = False
-            if (yield from reader.skip(_CALL, _RETURN)) or not (yield from reader.ahead(_END, _START)):
+            if not (yield from reader.ahead(*_BODY_ENDS)):
                 return
-            yield from reader.skip(_END)
+            yield from reader.skip(_END, _CALL, _RETURN)
             header = yield from _header(reader)
 
     def reply_rule(self, lark: Lark, start: Start, wanted: Wanted) -> str:
@@ -75,7 +75,10 @@ def recognise(template: str) -> CallFormat | None:
 def _call_rules(lark: Lark, wanted: Wanted, as_json: str) -> Iterator[str]:
     """The recipient stands before the channel or after it."""
     for tool in wanted.tools:
-        recipient, channel = lark.text(f" to=functions.{tool.name}"), f'{lark.text(_CHANNEL)} "commentary"'
+        recipient, channel = (
+            lark.text(f" to=functions.{tool.name}"),
+            f'{lark.text(_CHANNEL)} ("commentary" | "analysis")',
+        )
         yield f"({recipient} {channel} | {channel} {recipient}) {as_json} {json_arguments_rule(lark, tool)}"
 
 

@@ -40,6 +40,11 @@ class Shape:
     def every(self, keyword: str) -> list[Any]:
         return [node[keyword] for node in self.nodes if keyword in node]
 
+    def bounds(self, lower: str, upper: str) -> tuple[int, int | None]:
+        """The tightest of a pair of keywords that count something."""
+        lows, highs = ([int(one) for one in self.every(name) if type(one) in (int, float)] for name in (lower, upper))
+        return max([0, *lows]), min(highs, default=None)
+
     @cached_property
     def constants(self) -> list[Any] | None:
         """None if the value is not held to a list."""

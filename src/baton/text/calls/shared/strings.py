@@ -1,5 +1,6 @@
 """Terminals for strings that are written as they are, with no escapes."""
 
+import contextlib
 import re
 
 from llguidance import regex_to_lark
@@ -46,13 +47,26 @@ def matching(pattern: str) -> str:
 
 def unescaped(shape: Shape, free_text: str, *end_markers: str) -> str | None:
     """`free_text` is a terminal for what the notation can hold. A listed string is held only against the markers."""
-    least, most = int(max([0, *shape.every("minLength")])), min(map(int, shape.every("maxLength")), default=None)
-    parts = [matching(str(pattern)) for pattern in shape.every("pattern")]
-    parts += [f"/{regex_to_lark(_FORMATS[name], 'd')}/" for name in shape.every("format")]
+    least, most = shape.bounds("minLength", "maxLength")
+    parts = list(map(matching, _patterns(shape)))
     if shape.constants is None:
         if least or most is not None:
             parts.append(f"/(?s:.){{{least},{'' if most is None else most}}}/")
         return " & ".join([free_text, *parts]) if most is None or least <= most else None
-    texts = [one for one in shape.constants if isinstance(one, str) and not any(map(one.__contains__, end_markers))]
-    fitting = [literal(text) for text in texts if len(text) >= least and (most is None or len(text) <= most)]
-    return " & ".join([f"({' | '.join(fitting)})", *parts]) if fitting else None
+    texts = [text for text in listed_strings(shape) if not any(marker in text for marker in end_markers)]
+    return " & ".join([f"({' | '.join(map(literal, texts))})", *parts]) if texts else None
+
+
+def listed_strings(shape: Shape) -> list[str]:
+    """Without those that are seen not to fit, since a list of which nothing fits would be a dead end."""
+    least, most = shape.bounds("minLength", "maxLength")
+    texts = [one for one in shape.constants or () if isinstance(one, str)]
+    for pattern in _patterns(shape):
+        with contextlib.suppress(re.error):
+            texts = [text for text in texts if re.search(pattern, text)]
+    return [text for text in texts if len(text) >= least and (most is None or len(text) <= most)]
+
+
+def _patterns(shape: Shape) -> list[str]:
+    formats = [f"^({_FORMATS[name]})$" for name in map(str, shape.every("format")) if name in _FORMATS]
+    return [*map(str, shape.every("pattern")), *formats]

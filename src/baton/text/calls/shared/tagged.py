@@ -7,7 +7,7 @@ from typing import Any
 from baton.text.calls.shared.format import CallFormat, Wanted
 from baton.text.calls.shared.literals import literal_as_json
 from baton.text.calls.shared.reader import Reader
-from baton.text.calls.shared.shapes import KEYWORDS, Shape, shapes
+from baton.text.calls.shared.shapes import KEYWORDS, Shape
 from baton.text.calls.shared.strings import unescaped
 from baton.text.calls.shared.types import BEGINNINGS, JSON_SPACES, ArgumentTypes, ValueType, quoted
 from baton.text.calls.shared.values import Values
@@ -51,8 +51,10 @@ class TaggedCalls(CallFormat):
         name = yield from reader.name(*followers)
         if not name or (yield from reader.skip_after_spaces(self.name_closer)) != self.name_closer:
             return False
-        # Without a tag of its own, a name is told from a word by what follows it.
-        if not self.name_closer and not (yield from reader.ahead(self.key_opener, self.closer)):
+        # A call is told from talk of one by what follows its name.
+        yield from reader.spaces()
+        look = reader.nearly_ahead if self.name_closer else reader.ahead
+        if not (yield from look(self.key_opener, self.call_closer, self.closer)):
             return False
         types, separator = reader.begin_call(name), ""
         reader.arguments("{")
@@ -138,7 +140,7 @@ class _TaggedValues(Values):
         tags, lark = self._tags, self.lark
         if name is not None and tags.key_closer in name:
             raise self.refusal(f"the name of its argument {name!r} has {tags.key_closer!r} in it")
-        values = list(self._closed_values(shapes(schemas, self.root), self._types.of(name)))
+        values = list(self._closed_values(self.shapes(schemas), self._types.of(name)))
         opening = (tags.value_opener and tags.spacing + tags.value_opener) + tags.padding
         head = f"{lark.enclosed(tags.key_opener, key, tags.key_closer)} {lark.text(opening)}"
         return f"{head} {lark.either(values)} {lark.text(tags.spacing)}" if values else None

@@ -4,14 +4,15 @@ As with JSON, the grammar may allow fewer values than the schema does, and never
 """
 
 import itertools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from baton.text.calls.shared.shapes import KEYWORDS, Shape, TooInvolvedError, shapes, type_of
-from baton.text.calls.shared.strings import matching
+from baton.text.calls.shared.strings import listed_strings, matching
 from baton.text.calls.shared.types import WORDS, quoted
 from baton.text.conversation import Tool
-from baton.text.keywords import listed, mapping
+from baton.text.keywords import listed, mapping, pointed_at
 from baton.text.lark import Lark, literal
 from baton.text.schemas import UnenforceableError, json_rule, restated
 
@@ -51,7 +52,7 @@ class Values:
         return self.lark.enclosed('"', key, '"') if name is None else literal(quoted(name))
 
     def string(self, shape: Shape) -> str | None:
-        return self._json(shape, "string")
+        return self._json(shape, "string") if shape.constants is None or listed_strings(shape) else None
 
     def order(self, names: list[str]) -> list[str]:
         return names
@@ -60,10 +61,16 @@ class Values:
         schemas = [schema for schema in schemas if schema not in (True, {})]
         if (key := tuple(map(id, schemas))) not in self._rules:
             self._rules[key] = (name := self.lark.new_name()), schemas
-            found = [self.of_type(shape, kind) for shape in shapes(schemas, self.root) for kind in sorted(shape.types)]
+            found = [self.of_type(shape, kind) for shape in self.shapes(schemas) for kind in sorted(shape.types)]
             self.lark.define(name, " | ".join(filter(None, found)) or r"/[^\s\S]/")
             self._rules[key] = name if any(found) else None, schemas
         return self._rules[key][0]
+
+    def shapes(self, schemas: Sequence[Any]) -> list[Shape]:
+        found = shapes(schemas, self.root)
+        if any(pointed_at(str(target), self.root) is None for shape in found for target in shape.every("$ref")):
+            self._pass_over("a $ref that is not a path")
+        return found
 
     def of_type(self, shape: Shape, kind: str) -> str | None:
         if kind == "string":
@@ -82,7 +89,7 @@ class Values:
 
     def words(self, shape: Shape, kind: str, python_too: bool) -> str:
         values = [None, True, False] if shape.constants is None else shape.constants
-        words = (WORDS[str(value).lower().replace("none", "null")] for value in values if type_of(value) == kind)
+        words = (WORDS[json.dumps(value)] for value in values if type_of(value) == kind)
         return self.lark.terminal(" | ".join(literal(one) for word in words for one in word[: 1 + python_too]))
 
     def refusal(self, reason: str) -> UnenforceableError:
@@ -96,7 +103,7 @@ class Values:
 
     def _spelt_out(self, schemas: Sequence[Any], kind: str, known: Shape | None = None) -> Iterator[Shape]:
         """Constant arrays and objects become schemas, so that each notation spells them as it spells the others."""
-        for shape in [known] if known else shapes(schemas, self.root):
+        for shape in [known] if known else self.shapes(schemas):
             if shape.constants is None and kind in shape.types:
                 yield shape
             for value in (value for value in shape.constants or () if type_of(value) == kind):
@@ -108,11 +115,12 @@ class Values:
                 yield Shape([exact, *shape.nodes])
 
     def _items(self, shape: Shape) -> str | None:
-        least, most = int(max([0, *shape.every("minItems")])), min(map(int, shape.every("maxItems")), default=None)
+        least, most = shape.bounds("minItems", "maxItems")
         count = max(1, shape.listed_items)
         first = list(itertools.takewhile(bool, (self.value(shape.of_item(index)) for index in range(count))))[:most]
         rest = self.value(shape.of_item(None)) if len(first) == count and count != most else None
-        if least > (len(first) if not rest else least if most is None else most):
+        room = most if rest else len(first)
+        if room is not None and least > room:
             return None
         more = "" if most is None else most - count
         body = f"({self.separator} {rest}){{{max(0, least - count)},{more}}}" if rest else ""
@@ -123,7 +131,8 @@ class Values:
     def _members(self, shape: Shape, member: Member, separator: str) -> str | None:
         required = dict.fromkeys(str(name) for names in shape.every("required") for name in listed(names))
         names = self.order(list(shape.properties | required))
-        if shape.every("maxProperties") or max([0, *shape.every("minProperties")]) > len(required):
+        least, most = shape.bounds("minProperties", "maxProperties")
+        if least > len(required) or most is not None:
             self._pass_over("minProperties or maxProperties")
         other = self._other_member(shape, names, member)
         # What may follow a member, and what may stand where none has come yet.
@@ -134,19 +143,24 @@ class Values:
                 if name in required:
                     return None
                 continue
-            fresh = self.lark.rule(f"{one} {after}" + ("" if name in required else f" | {fresh}"))
-            after = self.lark.rule(f"({separator} {one}){'' if name in required else '?'} {after}")
+            one, is_required = self.lark.rule(one), name in required
+            later, after = after, self.lark.rule(f"({separator} {one}){'' if is_required else '?'} {after}")
+            fresh = self.lark.rule(f"{one} {later}" + ("" if is_required else f" | {fresh}")) if separator else after
         return fresh
 
     def _other_member(self, shape: Shape, names: list[str], member: Member) -> str | None:
         keys, schemas = [self.free_key, *(f"~{literal(name)}" for name in names)], shape.of_property(None)
-        owners = [
-            (at, pair) for at, one in enumerate(shape.nodes) for pair in mapping(one.get("patternProperties")).items()
+        patterns = [
+            (index, pattern, schema)
+            for index, node in enumerate(shape.nodes)
+            for pattern, schema in mapping(node.get("patternProperties")).items()
         ]
-        if len(owners) == 1 and not names:
-            ((index, (pattern, schemas[index])),) = owners
+        if len(patterns) == 1 and not names:
+            ((index, pattern, schema),) = patterns
+            # Keys that do not match are left out, so this stands in for its node's additionalProperties.
+            schemas[index] = schema
             keys.append(matching(pattern))
-        elif owners:
+        elif patterns:
             self._pass_over("patternProperties beside other properties or patterns")
         # As in JSON, an object that lists its properties gets no others unless it says so.
         if shape.properties and not shape.every("additionalProperties"):
