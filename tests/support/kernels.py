@@ -132,11 +132,10 @@ def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, d
         executor.forward(batch)
         results.append((start, output_of(executor, range(company * len(rows), (company + 1) * len(rows)))))
         start += chunk
-    whole = np.empty((len(x), out.width), np.float32)
-    # The first result of each row is kept, so those of drafts count too.
-    for start, some in reversed(results):
-        whole[start : start + len(some)] = some
-    return whole
+    for (start, some), (later_start, later) in itertools.pairwise(results):
+        tried = some[later_start - start :]
+        assert_same(kernels, tried, later[: len(tried)], "rows that were drafts")
+    return np.concatenate([some[:chunk] for (_, some), chunk in zip(results, itertools.cycle(chunks))])
 
 
 def check(kernels, x, ops, expected, **settings):

@@ -4,6 +4,9 @@ A layer's part of a page is its keys as [token][head][dim], and then its values.
 [token][DIM + ROPE], and the first DIM of a key are its value too. `attention_work.py` lays out the work.
 """
 
+# Triton has tuples but no lists, so a tuple grows where a list would.
+# mypy: disable-error-code="assignment"
+
 import math
 
 import triton
