@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
 
 from baton.backends.builder import Routes
 from baton.backends.graph import Activation, Rows, Scoring
 from baton.backends.weight import Weight
 from baton.models.blocks.base import ModelBlocks
 from baton.models.blocks.mlp import Mlp
+from baton.models.checkpoints.checkpoint import Checkpoint
 from baton.models.config import Config
 
 _MOST_EXPERTS = 65_536
 _ROUTER_NAMES = "gate.weight", "router.weight", "router.layer.weight"
+_logger = logging.getLogger("baton")
 
 
 @dataclass(frozen=True)
@@ -105,16 +112,18 @@ class Experts:
 
     def mix(self, blocks: ModelBlocks, x: Rows, name: str, routes: Routes, add_to: Rows | None) -> Rows:
         """The weighted sum of the chosen experts."""
-        graph, (inputs, outputs) = blocks.graph, self._matrices(blocks, name, x.width)
-        inner = graph.bundled_linear(x, inputs, choices=routes.choices, activation=self.activation, gated=self.gated)
-        each = graph.bundled_linear(inner, outputs, choices=routes.choices)
-        return graph.weighted_sum(each, routes.weights, scale=self.routing.scale * blocks.residual_scale, add_to=add_to)
+        graph, (*inputs, outputs) = blocks.graph, self._matrices(blocks.checkpoint, name, x.width)
+        product = partial(graph.bundled_linear, choices=routes.choices)
+        if len(inputs) == 1:
+            inner = product(x, inputs[0], activation=self.activation, gated=self.gated)
+        else:
+            inner = graph.elementwise(*(product(x, one) for one in inputs), activation=self.activation)
+        scale = self.routing.scale * blocks.residual_scale
+        return graph.weighted_sum(product(inner, outputs), routes.weights, scale=scale, add_to=add_to)
 
-    def _matrices(self, blocks: ModelBlocks, name: str, stream_width: int) -> tuple[Weight, Weight]:
-        checkpoint, count, width = blocks.checkpoint, self.routing.experts, self.width
-
-        def of_each(part: str, *shape: int) -> list[Weight]:
-            return [checkpoint.weight(f"{name}.experts.{index}.{part}.weight", *shape) for index in range(count)]
+    def _matrices(self, checkpoint: Checkpoint, name: str, stream_width: int) -> list[Weight]:
+        """Gate and up, as one bundle unless they are quantized in different ways, and then down."""
+        count, width = self.routing.experts, self.width
 
         def fused(part: str, granite_name: str, *shape: int) -> Weight:
             stored_name = checkpoint.first_name(f"{name}.experts.{part}", f"{name}.{granite_name}.weight")
@@ -122,8 +131,26 @@ class Experts:
 
         for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
             if f"{name}.experts.0.{down}.weight" in checkpoint:
-                parts = [of_each(part, width, stream_width) for part in ((gate, up) if self.gated else (up,))]
-                inputs = [Weight.stack(one) for one in zip(*parts, strict=True)]
-                return Weight.bundle(inputs), Weight.bundle(of_each(down, stream_width, width))
+                parts = [f"{part}.weight" for part in ((gate, up) if self.gated else (up,))]
+                kinds = {checkpoint.weight(f"{name}.experts.0.{part}", width, stream_width).encoding for part in parts}
+                apart = len(kinds) > 1 and any(kind.groups for kind in kinds)
+                bundles = [[part] for part in parts] if apart else [parts]
+                inputs = [bundle_experts(checkpoint, name, some, count, width, stream_width) for some in bundles]
+                return [*inputs, bundle_experts(checkpoint, name, [f"{down}.weight"], count, stream_width, width)]
         up, rows = ("gate_up_proj", 2 * width) if self.gated else ("up_proj", width)
-        return fused(up, "input_linear", rows, stream_width), fused("down_proj", "output_linear", stream_width, width)
+        return [fused(up, "input_linear", rows, stream_width), fused("down_proj", "output_linear", stream_width, width)]
+
+
+def bundle_experts(checkpoint: Checkpoint, name: str, parts: Sequence[str], count: int, *shape: int) -> Weight:
+    """Of experts that are saved one by one. Each one's `parts`, which all have that `shape`, are stacked."""
+    stored = [[checkpoint.weight(f"{name}.experts.{index}.{part}", *shape) for part in parts] for index in range(count)]
+    bundle = Weight.bundle(each := [Weight.stack(own) for own in stored])
+    if not (bundle.input_order or bundle.unlike_parts or each[0].unlike_parts):
+        return bundle
+    _warn_of_decoding()
+    return Weight.bundle([one.rearranged_within(np.asarray) for one in each])
+
+
+@cache
+def _warn_of_decoding() -> None:
+    _logger.warning("a layer's experts differ in encoding or activation order, so they are decoded, in more memory")

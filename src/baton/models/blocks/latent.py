@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from baton.backends.builder import ScaleGrowth
 from baton.backends.graph import Rows
 from baton.backends.weight import Weight
 from baton.models.blocks.attention import NO_GROWTH
 from baton.models.blocks.base import ModelBlocks
-from baton.models.blocks.reorder import by_head, from_each_head
+from baton.models.blocks.reorder import by_head, from_each, from_each_head
 from baton.models.rope import rope_settings, yarn_score_scale
 
 # The two inner norms do not follow `rms_norm_eps`.
@@ -31,9 +33,10 @@ class LatentAttention:
         latent = graph.norm(latent, blocks.norm_weight(f"{name}.kv_a_layernorm", rank), _EPSILON)
 
         expansion = blocks.checkpoint.weight(f"{name}.kv_b_proj.weight", heads * (plain_dim + value_dim), rank)
-        stored = by_head(expansion, heads)
+        # A bundle has no order of inputs, so this puts the columns back in theirs.
+        stored = by_head(expansion.rearranged_within(np.asarray) if expansion.input_order else expansion, heads)
         keys = stored.rearranged_within(lambda some: some[:, :plain_dim].swapaxes(1, 2), (heads, rank, plain_dim))
-        values = stored.rearranged_within(lambda some: some[:, plain_dim:], (heads, value_dim, rank))
+        values = from_each(stored, range(plain_dim, plain_dim + value_dim))
         mixed = graph.latent_attention(
             graph.bundled_linear(q, keys),
             graph.rope(q_rope, self.angles),

@@ -10,12 +10,19 @@ from baton.backends.weight import Array, Weight
 
 def by_head(weight: Weight, heads: int) -> Weight:
     """Gives each head's rows an index on a new first axis."""
-    rows, rest = weight.shape[0] // heads, weight.shape[1:]
+    rows = weight.shape[0] // heads
 
     def source(some: slice) -> Array:
-        return weight.source(slice(some.start * rows, some.stop * rows)).reshape(-1, rows, *rest)
+        stored = weight.source(slice(some.start * rows, some.stop * rows))
+        return stored.reshape(-1, rows, *stored.shape[1:])
 
-    return Weight((heads, rows, *rest), weight.encoding, source)
+    return Weight((heads, rows, *weight.shape[1:]), weight.encoding, source, weight.input_order)
+
+
+def from_each(bundle: Weight, picked: Sequence[int]) -> Weight:
+    """The `picked` rows of each matrix, or values of each vector."""
+    shape = bundle.shape[0], len(picked), *bundle.shape[2:]
+    return Weight(shape, bundle.encoding, lambda some: bundle.source(some).take(picked, 1), bundle.input_order)
 
 
 def from_each_head(weight: Weight, heads: int, picked: Sequence[int]) -> Weight:
@@ -26,7 +33,7 @@ def from_each_head(weight: Weight, heads: int, picked: Sequence[int]) -> Weight:
         touched = by_head(weight, heads).source(slice(int(head[0]), int(head[-1]) + 1))
         return np.asarray(touched[head - head[0], np.array(picked)[place]])
 
-    return Weight((heads * len(picked), *weight.shape[1:]), weight.encoding, source)
+    return Weight((heads * len(picked), *weight.shape[1:]), weight.encoding, source, weight.input_order)
 
 
 def split_heads(weight: Weight, heads: int, *widths: int) -> list[Weight]:

@@ -21,6 +21,16 @@ class Checkpoint(ABC):
     def weight(self, name: str, *shape: int) -> Weight:
         """In its stored encoding. Raises StartupError if it is missing or has another shape."""
 
+    def transposed(self, name: str, *shape: int) -> Weight:
+        """What transformers stores as [inputs][outputs]. `shape` and the result end in [outputs][inputs].
+
+        Quantized formats store it that way round already.
+        """
+        stored = self.weight(name, *shape[:-2], shape[-1], shape[-2])
+        if len(shape) == 2:
+            return stored.transposed()
+        return stored.rearranged_within(lambda some: some.swapaxes(-1, -2), shape)
+
     def first_name(self, *names: str) -> str:
         """The name under which a tensor is stored, of several that it may have."""
         return self.first_prefix("", *names)

@@ -20,7 +20,7 @@ def gpt2(blocks: ModelBlocks) -> Rows:
         return graph.norm(x, weight(f"{name}.weight", width), epsilon, bias=bias, centered=True)
 
     def linear(x: Rows, name: str, outputs: int, then: Activation = "none", add_to: Rows | None = None) -> Rows:
-        matrix = weight(f"{name}.weight", x.width, outputs).transposed()
+        matrix = blocks.checkpoint.transposed(f"{name}.weight", outputs, x.width)
         return graph.linear(x, matrix, weight(f"{name}.bias", outputs), activation=then, add_to=add_to)
 
     table = blocks.embedding_table(f"{root}wte.weight", "n_embd")

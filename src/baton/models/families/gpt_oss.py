@@ -1,13 +1,13 @@
 """gpt-oss: attention with sinks, a window on every other layer, and experts with biases and a clamped activation."""
 
-import numpy as np
-
 from baton.backends.graph import Rows
-from baton.backends.weight import Array, Weight
+from baton.backends.weight import Weight
 from baton.models.blocks.attention import Attention, Heads
 from baton.models.blocks.base import ModelBlocks
 from baton.models.blocks.decoder import decoder
-from baton.models.blocks.experts import Routing
+from baton.models.blocks.experts import Routing, bundle_experts
+from baton.models.blocks.reorder import from_each
+from baton.models.checkpoints.checkpoint import Checkpoint
 
 _ROPE = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -30,29 +30,39 @@ def gpt_oss(blocks: ModelBlocks) -> Rows:
 
 
 def _experts(blocks: ModelBlocks, x: Rows, layer: str, add_to: Rows | None) -> Rows:
-    """Their matrices are stored as [inputs][outputs], with the gate's outputs and the up outputs in turn."""
     config, graph, weight, name = blocks.config, blocks.graph, blocks.checkpoint.weight, f"{layer}.mlp"
     routing = Routing.of(config.aliased(num_local_experts="num_experts"), "num_local_experts")
     count, width = routing.experts, config.size("intermediate_size")
     router = weight(f"{name}.router.weight", count, x.width), weight(f"{name}.router.bias", count)
     routes = routing.choose(blocks, graph.linear(x, *router, as_stored=True), name)
-
-    def transposed(tensor: str, inputs: int, outputs: int) -> Weight:
-        stored = weight(f"{name}.experts.{tensor}", count, inputs, outputs)
-        return stored.rearranged_within(lambda some: some.swapaxes(1, 2), (count, outputs, inputs))
-
+    inputs, outputs = _matrices_and_biases(blocks.checkpoint, name, count, width, x.width)
+    limit = config.positive("swiglu_limit", 7.0)
     inner = graph.bundled_linear(
-        x,
-        transposed("gate_up_proj", x.width, 2 * width).rearranged_within(_gate_first),
-        weight(f"{name}.experts.gate_up_proj_bias", count, 2 * width).rearranged_within(_gate_first),
-        choices=routes.choices,
-        activation="clamped_swiglu",
-        limit=config.positive("swiglu_limit", 7.0),
-        gated=True,
+        x, *inputs, choices=routes.choices, activation="clamped_swiglu", limit=limit, gated=True
     )
-    down = transposed("down_proj", width, x.width), weight(f"{name}.experts.down_proj_bias", count, x.width)
-    return graph.weighted_sum(graph.bundled_linear(inner, *down, choices=routes.choices), routes.weights, add_to=add_to)
+    each = graph.bundled_linear(inner, *outputs, choices=routes.choices)
+    return graph.weighted_sum(each, routes.weights, add_to=add_to)
 
 
-def _gate_first(some: Array) -> Array:
-    return np.concatenate([some[:, 0::2], some[:, 1::2]], axis=1)
+def _matrices_and_biases(
+    checkpoint: Checkpoint, name: str, count: int, width: int, stream_width: int
+) -> list[tuple[Weight, Weight]]:
+    """Of gate and up together, and of down."""
+
+    def one_by_one(parts: list[str], outputs: int, inputs: int) -> tuple[Weight, Weight]:
+        matrices = bundle_experts(checkpoint, name, [f"{part}.weight" for part in parts], count, outputs, inputs)
+        return matrices, bundle_experts(checkpoint, name, [f"{part}.bias" for part in parts], count, outputs)
+
+    def fused(part: str, outputs: int, inputs: int) -> tuple[Weight, Weight]:
+        matrices = checkpoint.transposed(f"{name}.experts.{part}", count, outputs, inputs)
+        return matrices, checkpoint.weight(f"{name}.experts.{part}_bias", count, outputs)
+
+    if f"{name}.experts.0.down_proj.weight" in checkpoint:
+        return [
+            one_by_one(["gate_proj", "up_proj"], width, stream_width),
+            one_by_one(["down_proj"], stream_width, width),
+        ]
+    # The gate's outputs and the up outputs are stored in turn.
+    matrices, biases = fused("gate_up_proj", 2 * width, stream_width)
+    gate_first = [*range(0, 2 * width, 2), *range(1, 2 * width, 2)]
+    return [(from_each(matrices, gate_first), from_each(biases, gate_first)), fused("down_proj", stream_width, width)]
