@@ -6,12 +6,13 @@ from pathlib import Path
 from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from baton.models.checkpoints.safetensors_files import ADAPTER_FILE, INDEX_FILE, file_names, weight_files
+from baton.models.checkpoints.safetensors_files import ADAPTER_FILE, GPTQ_FILE, INDEX_FILE, file_names, weight_files
 from baton.models.config import read_json
 
 TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS_FILES = [
     ADAPTER_FILE,
+    GPTQ_FILE,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from baton.backends.encoding import BFLOAT16, FLOAT32
 from baton.backends.weight import Array, Weight
 from baton.core.errors import StartupError
+from baton.models.checkpoints.quantizations import quantization_of
 from baton.models.config import Config
 
 
@@ -43,6 +44,10 @@ class Checkpoint(ABC):
 class Outline(Checkpoint):
     """Stands in for the weights where only the config is at hand. It has every tensor, and none can be read."""
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._quantization = quantization_of(config)
+
     def __contains__(self, name: str) -> bool:
         """Only what is optional is asked about."""
         return False
@@ -53,4 +58,11 @@ class Outline(Checkpoint):
 
         fields = {**self.config.section("text_config").fields, **self.config.fields}
         stated = fields.get("dtype") or fields.get("torch_dtype")
-        return Weight(shape, FLOAT32 if stated == "float32" else BFLOAT16, read)
+        plain = FLOAT32 if stated == "float32" else BFLOAT16
+        return Weight(
+            shape, (self._quantization and self._quantization.expected(name, shape, plain.dtype)) or plain, read
+        )
+
+    def transposed(self, name: str, *shape: int) -> Weight:
+        kept = self._quantization and self._quantization.transposes
+        return self.weight(name, *shape) if kept else super().transposed(name, *shape)

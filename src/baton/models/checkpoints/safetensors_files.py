@@ -11,6 +11,8 @@ from baton.models.config import Config, read_json
 INDEX_FILE = "model.safetensors.index.json"
 WHOLE_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_config.json"
+GPTQ_FILE = "quantize_config.json"
+_GPTQ_WEIGHTS = re.compile(r"gptq_model-.*\.safetensors")
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
 _OTHER_FORMATS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 _logger = logging.getLogger("baton")
@@ -24,8 +26,9 @@ class WeightFiles(NamedTuple):
 
 def weight_files(folder: Path, present: set[str]) -> WeightFiles:
     """`present` is the names of the model's files. Of these, only the index needs to be in `folder`."""
-    if {name for name in present if name.endswith(".safetensors")} == {WHOLE_FILE}:
-        return WeightFiles({WHOLE_FILE}, {})
+    names = {name for name in present if name.endswith(".safetensors")}
+    if names == {WHOLE_FILE} or (len(names) == 1 and _GPTQ_WEIGHTS.fullmatch(min(names))):
+        return WeightFiles(names, {})
     if INDEX_FILE in present:
         index = _read_index(folder / INDEX_FILE)
         # When transformers saves one file over shards, it removes them and leaves their index.
@@ -65,7 +68,12 @@ def read_config(folder: Path) -> Config:
     # Also beside whole weights: transformers would apply it, so they alone are not the model that was meant.
     if (folder / ADAPTER_FILE).exists():
         raise adapter_error(str(folder), ADAPTER_FILE)
-    return Config(read_json(folder / "config.json"), str(folder / "config.json"))
+    config = Config(read_json(folder / "config.json"), str(folder / "config.json"))
+    own = config.section("quantization_config")
+    if own.get("quant_method", str, "gptq") != "gptq" or not (folder / GPTQ_FILE).exists():
+        return config
+    # The first GPTQ tools left config.json alone, and some later ones copy only a part of this file into it.
+    return config.replacing(quantization_config={"quant_method": "gptq", **read_json(folder / GPTQ_FILE), **own.fields})
 
 
 def adapter_error(model: str, sign: str) -> StartupError:

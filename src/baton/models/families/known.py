@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from baton.backends.graph import Rows
 from baton.models.blocks.base import ModelBlocks
+from baton.models.checkpoints.quantizations import quantization_of
 from baton.models.config import Config
 from baton.models.families import (
     deepseek,
@@ -82,9 +83,7 @@ def family_of(config: Config) -> Family:
     if family is None:
         known = ", ".join(sorted(FAMILIES | WRAPPERS))
         raise text.error(f"model type {model_type!r} is not supported; supported are {known}")
-    if quantization := config.section("quantization_config").fields or text.section("quantization_config").fields:
-        method = quantization.get("quant_method", "unknown method")
-        raise config.error(f"quantized checkpoints ({method}) are not supported; use bf16, fp16 or fp32 weights")
+    quantization_of(config)
     for architecture in config.get("architectures", list[str], []):
         if architecture.endswith(("Classification", "QuestionAnswering")):
             raise config.error(f"{architecture} does not generate text; Baton serves causal language models")
