@@ -109,7 +109,7 @@ def test_text_saved_by_a_windows_editor(tiny, copy_of, encoding):
     [
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"model_type": "bert"}, "'bert' is not supported; supported are deepseek_v3, gemma3, gemma3_text"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints (awq)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized checkpoints (hqq)"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"hidden_size": "wide"}, "hidden_size: Expected `int`"),

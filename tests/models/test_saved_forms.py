@@ -103,8 +103,8 @@ def test_a_published_wrapper_with_towers_and_prediction_heads(tiny, copy_of, nam
     assert contents(folder) == contents(tiny(name))
     outlined = load_model(str(folder), weights=False)
     assert (outlined.graph, outlined.eos_token_ids) == (load_model(str(folder)).graph, {0, 7, 8, 9})
-    edit_json(folder / "config.json", text_config=text | {"quantization_config": {"quant_method": "awq"}})
-    assert "quantized checkpoints (awq)" in refusal(folder)
+    edit_json(folder / "config.json", text_config=text | {"quantization_config": {"quant_method": "hqq"}})
+    assert "quantized checkpoints (hqq)" in refusal(folder)
 
 
 @pytest.mark.parametrize(

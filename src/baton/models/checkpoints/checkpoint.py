@@ -59,9 +59,8 @@ class Outline(Checkpoint):
         fields = {**self.config.section("text_config").fields, **self.config.fields}
         stated = fields.get("dtype") or fields.get("torch_dtype")
         plain = FLOAT32 if stated == "float32" else BFLOAT16
-        return Weight(
-            shape, (self._quantization and self._quantization.expected(name, shape, plain.dtype)) or plain, read
-        )
+        quantized = self._quantization and self._quantization.expected(name, shape, plain.dtype)
+        return Weight(shape, quantized or plain, read)
 
     def transposed(self, name: str, *shape: int) -> Weight:
         kept = self._quantization and self._quantization.transposes

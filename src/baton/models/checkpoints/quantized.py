@@ -65,7 +65,8 @@ class Scheme:
     ) -> Weight:
         """`codes` gives a byte for each value, and the others a value for each group of each output."""
         encoding = self.encoding(scale_type)
-        assert (groups := encoding.groups)
+        groups = encoding.groups
+        assert groups
 
         def spread(values: Array, every_inputs: int) -> Array:
             return values.take(np.arange(0, shape[-1], every_inputs) // self.shared_inputs, -1)
