@@ -1,12 +1,14 @@
 """Every family keeps a quantized checkpoint's matrices as small as they are stored."""
 
+import dataclasses
 import zlib
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from baton.backends.builder import GraphBuilder
-from baton.backends.encoding import Encoding, Groups
+from baton.backends.encoding import FLOAT32, Encoding, Groups
 from baton.backends.graph import BundledLinear, LatentAttention
 from baton.backends.grouped import record_type
 from baton.backends.weight import Weight
@@ -63,6 +65,13 @@ def build(folder, **options):
     return Model(folder, graph, builder.weights, None, frozenset(), {})
 
 
+def in_fp32(model):
+    """With the same ops. The kernels for grouped matrices round activations, which would hide a small fault."""
+    weights = [Weight.constant(Weight(one.shape, one.encoding, one.source).read("float32")) for one in model.weights]
+    specs = [replace(spec, encoding=FLOAT32) for spec in model.graph.weights]
+    return dataclasses.replace(model, graph=replace(model.graph, weights=specs), weights=weights)
+
+
 def decoded_matrices(graph):
     return {index for index, spec in enumerate(graph.weights) if spec.use != "plain" and not spec.encoding.groups}
 
@@ -90,6 +99,5 @@ def test_matrices_that_differ_in_encoding_or_order_give_the_decoded_answer(tiny,
     grouped, decoded = (build(tiny(name), mixed=True, decoded=decoded) for decoded in (False, True))
     assert decoded_matrices(grouped.graph) == latent_bundles(grouped.graph)[1]
     tokens = random_prompt(40)
-    errors = np.abs(score(BEST_KERNELS, grouped, tokens) - score(BEST_KERNELS, decoded, tokens))
-    # The kernels round activations. The median leaves out the tokens that get another expert for it.
-    assert np.median(errors) < 0.08
+    scores = score(BEST_KERNELS, in_fp32(grouped), tokens)
+    np.testing.assert_allclose(scores, score(BEST_KERNELS, decoded, tokens), rtol=0, atol=0.002)

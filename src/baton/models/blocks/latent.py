@@ -36,7 +36,7 @@ class LatentAttention:
         # A bundle has no order of inputs, so this puts the columns back in theirs.
         stored = by_head(expansion.rearranged_within(np.asarray) if expansion.input_order else expansion, heads)
         keys = stored.rearranged_within(lambda some: some[:, :plain_dim].swapaxes(1, 2), (heads, rank, plain_dim))
-        values = from_each(stored, range(plain_dim, plain_dim + value_dim))
+        values = from_each(stored, slice(plain_dim, None))
         mixed = graph.latent_attention(
             graph.bundled_linear(q, keys),
             graph.rope(q_rope, self.angles),

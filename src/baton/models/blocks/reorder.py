@@ -19,10 +19,15 @@ def by_head(weight: Weight, heads: int) -> Weight:
     return Weight((heads, rows, *weight.shape[1:]), weight.encoding, source, weight.input_order)
 
 
-def from_each(bundle: Weight, picked: Sequence[int]) -> Weight:
+def from_each(bundle: Weight, *picked: slice) -> Weight:
     """The `picked` rows of each matrix, or values of each vector."""
-    shape = bundle.shape[0], len(picked), *bundle.shape[2:]
-    return Weight(shape, bundle.encoding, lambda some: bundle.source(some).take(picked, 1), bundle.input_order)
+
+    def source(some: slice) -> Array:
+        stored = bundle.source(some)
+        return np.concatenate([stored[:, rows] for rows in picked], axis=1)
+
+    count = sum(len(range(bundle.shape[1])[rows]) for rows in picked)
+    return Weight((bundle.shape[0], count, *bundle.shape[2:]), bundle.encoding, source, bundle.input_order)
 
 
 def from_each_head(weight: Weight, heads: int, picked: Sequence[int]) -> Weight:

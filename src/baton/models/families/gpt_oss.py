@@ -64,5 +64,5 @@ def _matrices_and_biases(
         ]
     # The gate's outputs and the up outputs are stored in turn.
     matrices, biases = fused("gate_up_proj", 2 * width, stream_width)
-    gate_first = [*range(0, 2 * width, 2), *range(1, 2 * width, 2)]
-    return [(from_each(matrices, gate_first), from_each(biases, gate_first)), fused("down_proj", stream_width, width)]
+    gate_first = slice(0, None, 2), slice(1, None, 2)
+    return [(from_each(matrices, *gate_first), from_each(biases, *gate_first)), fused("down_proj", stream_width, width)]
