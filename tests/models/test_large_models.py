@@ -1,6 +1,7 @@
 """Real models that are too large for every run. They download 14 GB, and the largest needs 8 GB of memory."""
 
 import functools
+import gc
 import os
 from array import array
 
@@ -28,6 +29,11 @@ pytestmark = [
     pytest.mark.timeout(1800),
 ]
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.fixture(autouse=True)
+def _one_model_at_a_time():
+    gc.collect()
 
 
 def story_logprobs(model, **options):
