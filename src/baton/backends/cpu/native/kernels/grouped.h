@@ -33,11 +33,13 @@ struct CodeWords {
   template <class Word>
   [[gnu::always_inline]] static Word unpack(const Word (&words)[kBits], int step) {
     if constexpr (kBits == 8) return words[step];
-    const Word low = words[step / 2] >> step % 2 * 4 & 0x0f0f0f0f;
-    if constexpr (kBits == 4) return low;
-    const int place = step * kHighBits % 8;
-    const Word high = words[4 + step * kHighBits / 8];
-    return low | ((place < 4 ? high << (4 - place) : high >> (place - 4)) & kHighMask << 4);
+    Word codes = words[step / 2] >> step % 2 * 4 & 0x0f0f0f0f;
+    if constexpr (kHighBits > 0 && kBits < 8) {
+      const int place = step * kHighBits % 8;
+      const Word high = words[4 + step * kHighBits / 8];
+      codes |= (place < 4 ? high << (4 - place) : high >> (place - 4)) & kHighMask << 4;
+    }
+    return codes;
   }
 
  private:
@@ -85,17 +87,23 @@ struct GroupedLayout {
 struct GroupFactors {
   Vec scale, subtracted;
 
-  [[gnu::always_inline]] static GroupFactors of(const Groups& groups, const GroupedLayout& layout,
-                                                const std::byte* block, const std::byte* run, int group, int vector) {
+  // Before the multipliers and zeros.
+  [[gnu::always_inline]] static GroupFactors of_block(const Groups& groups, const GroupedLayout& layout,
+                                                      const std::byte* block, int vector) {
     const auto floats = [&](const std::byte* from) __attribute__((always_inline)) {
       from += vector * kLanes * layout.scale_bytes;
       if (groups.scale_type == WeightType::float16) return widen(load<Halves>(from));
       return groups.scale_type == WeightType::float32 ? load(from)
                                                       : (Vec)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
     };
+    const Vec scale = floats(block);
+    return {scale, groups.offsets ? floats(block + layout.offsets_at) : groups.zeros ? scale : Vec{}};
+  }
+
+  [[gnu::always_inline]] GroupFactors of_group(const Groups& groups, const GroupedLayout& layout, const std::byte* run,
+                                               int group, int vector) const {
     const std::byte* own = run + group * kPanelWidth + vector * kLanes;
-    GroupFactors factors{floats(block), {}};
-    if (groups.subtracts()) factors.subtracted = groups.offsets ? floats(block + layout.offsets_at) : factors.scale;
+    GroupFactors factors = *this;
     if (groups.multipliers) factors.scale *= __builtin_convertvector(widen_bytes<true>(own), Vec);
     if (groups.zeros) factors.subtracted *= __builtin_convertvector(widen_bytes<false>(own + layout.zeros_at), Vec);
     return factors;
@@ -143,8 +151,8 @@ struct Grouped {
     with_bits(groups.bits, [&](auto bits) {
       for (int first = 0; first < matrix.inputs; first += groups.group_inputs) {
         const std::byte* run = panel + layout.start_of(first / kRunInputs);
-        const auto factors = GroupFactors::of(groups, layout, panel + layout.block_of(first / kRunInputs), run,
-                                              first % kRunInputs > 0, vector);
+        const auto factors = GroupFactors::of_block(groups, layout, panel + layout.block_of(first / kRunInputs), vector)
+                                 .of_group(groups, layout, run, first % kRunInputs > 0, vector);
         uint32_t words[bits];
         for (int word = 0; word < bits; ++word)
           words[word] = load<uint32_t>(run + layout.words_at + 4 * (word * kPanelWidth + vector * kLanes + lane));

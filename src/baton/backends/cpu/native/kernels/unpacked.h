@@ -1,5 +1,5 @@
 // Products with quantized weights. A few runs at a time are unpacked into the L1 cache, where every tile of rows reads
-// them. So formats differ only in the unpacking, and its cost is shared by all the rows.
+// them. So formats differ only in the unpacking, and its cost is shared by all the rows. A lone row goes without.
 #pragma once
 
 #include "grouped.h"
@@ -7,7 +7,7 @@
 
 namespace baton::BATON_ISA {
 
-constexpr int kGroupVectors = 2 * kGroupPanels;
+constexpr int kGroupVectors = 2 * kGroupPanels, kLoneLeadBytes = 2048;
 
 // Runs ahead along the two panels of a group and on into the next group, a share at a time.
 class ChunkPrefetcher {
@@ -73,35 +73,43 @@ struct IntegerChunk {
   }
 
   template <int kBits>
-  void unpack(const Matrix& matrix, const GroupedLayout& any_layout, const std::byte* group, int first_run, int runs,
+  void unpack(const Matrix& matrix, const std::byte* group, int first_run, int runs,
               ChunkPrefetcher& __restrict ahead) {
-    const Groups groups = matrix.groups;
-    const GroupedLayout layout = any_layout;
-    const ptrdiff_t panel_bytes = layout.panel_bytes();
-    const Bits table = byte_table(groups.levels, kWeightBias);
-    for (int run = 0; run < runs; ++run) {
-      ahead.share();
-      const std::byte *block = group + layout.block_of(first_run + run),
-                      *start = group + layout.start_of(first_run + run);
-#pragma GCC unroll 4
-      for (int v = 0; v < kGroupVectors; ++v) {
-        const ptrdiff_t panel = v / 2 * panel_bytes;
-        for (int g = 0; g < kRunGroups; ++g)
-          factors_[run * kRunGroups + g][v] = GroupFactors::of(groups, layout, block + panel, start + panel, g, v % 2);
-        Bits words[kBits];
-        for (int word = 0; word < kBits; ++word)
-          words[word] = load<Bits>(start + panel + layout.words_at + (2 * word + v % 2) * sizeof(Bits));
-        const auto keep = [&](auto finish) __attribute__((always_inline)) {
+    const auto keep = [&](int g, int v, const GroupFactors& factors, auto step_of) __attribute__((always_inline)) {
+      factors_[g][v] = factors;
 #pragma GCC unroll 8
-          for (int step = 0; step < kRunSteps; ++step)
-            steps_[run * kRunSteps + step][v] = (Ints)finish(CodeWords<kBits>::unpack(words, step));
-        };
-        if (kBits == 4 && groups.has_levels)
-          keep([&](Bits codes) { return look_up_bytes(table, codes); });
-        else
-          keep([](Bits codes) { return kBits == 8 && !kWeightBias ? codes ^ 0x80808080 : codes; });
-      }
-    }
+      for (int step = 0; step < kSteps; ++step) steps_[g * kSteps + step][v] = step_of(step);
+    };
+    decode<kBits>(
+        matrix, group, first_run, runs,
+        [&](const std::byte*, int v) {
+          if (!v) ahead.share();
+        },
+        keep);
+  }
+
+  // Gives the same bits as `unpack` and `add_to` would.
+  template <int kBits>
+  [[gnu::noinline]] static void multiply_lone_row(const Matrix& matrix, const Block* row, const GroupWeights& weights,
+                                                  Vec* totals) {
+    const GroupedLayout layout(matrix);
+    const bool subtracts = matrix.groups.subtracts();
+    const auto prefetch = [](const std::byte* run, int v) __attribute__((always_inline)) {
+      // A line more than a run's codes covers its scales.
+      prefetch_step<kBits * sizeof(Bits) + 32, 3>(run + kLoneLeadBytes, v % 2);
+    };
+    Vec sums[kGroupVectors] = {};
+    const auto add = [&](int g, int v, const GroupFactors& factors, auto step_of) __attribute__((always_inline)) {
+      Ints sum = Ints{} + row[g].correction;
+#pragma GCC unroll 8
+      for (int step = 0; step < kSteps; ++step)
+        sum = add_quad_products(sum, step_of(step), Ints{} + row[g].words[step]);
+      sums[v] = with_group(sums[v], sum, row[g], factors, subtracts);
+    };
+    decode<kBits>(matrix, weights.group, 0, layout.runs, prefetch, add);
+    for (int line = 0; line < kLoneLeadBytes; line += 64)
+      __builtin_prefetch(weights.next_group + layout.panel_bytes() + line);
+    std::copy_n(sums, kGroupVectors, totals);
   }
 
   // `totals` is [row][kGroupVectors].
@@ -125,10 +133,8 @@ struct IntegerChunk {
       }
       const auto finish = [&](auto subtracting) __attribute__((always_inline)) {
         for_tile<kRows, kVectors>([&](int r, int v) {
-          const GroupFactors& factors = factors_[g][first_vector + v];
           Vec& total = totals[r * kGroupVectors + first_vector + v];
-          Vec sum = fma(__builtin_convertvector(sums[r][v], Vec) * rows[r][g].scale, factors.scale, total);
-          total = subtracting ? fma(splat(rows[r][g].negated_sum), factors.subtracted, sum) : sum;
+          total = with_group(total, sums[r][v], rows[r][g], factors_[g][first_vector + v], subtracting);
         });
       };
       subtracts ? finish(std::true_type{}) : finish(std::false_type{});
@@ -138,6 +144,51 @@ struct IntegerChunk {
   }
 
  private:
+  [[gnu::always_inline]] static Vec with_group(Vec total, Ints sum, const Block& x, const GroupFactors& factors,
+                                               bool subtracts) {
+    total = fma(__builtin_convertvector(sum, Vec) * x.scale, factors.scale, total);
+    return subtracts ? fma(splat(x.negated_sum), factors.subtracted, total) : total;
+  }
+
+  // Calls take(group, vector, factors, step_of), with groups counted from the first run's. `first_run` begins a block.
+  template <int kBits, class Prefetch, class Take>
+  [[gnu::always_inline]] static void decode(const Matrix& matrix, const std::byte* group, int first_run, int runs,
+                                            Prefetch prefetch, Take take) {
+    const Groups groups = matrix.groups;
+    const GroupedLayout layout(matrix);
+    const ptrdiff_t panel_bytes = layout.panel_bytes();
+    const auto through = [&](auto as_bytes) __attribute__((always_inline)) {
+      const std::byte* at = group + layout.block_of(first_run);
+      for (int run = 0; run < runs;) {
+        GroupFactors block[kGroupVectors];
+#pragma GCC unroll 4
+        for (int v = 0; v < kGroupVectors; ++v)
+          block[v] = GroupFactors::of_block(groups, layout, at + v / 2 * panel_bytes, v % 2);
+        at += layout.runs_at;
+        for (const int end = std::min(runs, run + layout.block_runs); run < end; ++run, at += layout.run_bytes) {
+#pragma GCC unroll 4
+          for (int v = 0; v < kGroupVectors; ++v) {
+            const std::byte* own = at + v / 2 * panel_bytes;
+            prefetch(own, v);
+            Bits words[kBits];
+            for (int word = 0; word < kBits; ++word)
+              words[word] = load<Bits>(own + layout.words_at + (2 * word + v % 2) * sizeof(Bits));
+#pragma GCC unroll 2
+            for (int g = 0; g < kRunGroups; ++g)
+              take(run * kRunGroups + g, v, block[v].of_group(groups, layout, own, g, v % 2),
+                   [&](int step) __attribute__((always_inline)) {
+                     return (Ints)as_bytes(CodeWords<kBits>::unpack(words, g * kSteps + step));
+                   });
+          }
+        }
+      }
+    };
+    if (kBits == 4 && groups.has_levels)
+      return through(
+          [table = byte_table(groups.levels, kWeightBias)](Bits codes) { return look_up_bytes(table, codes); });
+    through([](Bits codes) { return kBits == 8 && !kWeightBias ? codes ^ 0x80808080 : codes; });
+  }
+
   Ints steps_[kRuns * kRunSteps][kGroupVectors];
   GroupFactors factors_[kRuns * kRunGroups][kGroupVectors];
 };
@@ -148,15 +199,16 @@ struct FloatChunk {
   using Input = float;
 
   template <int>
-  void unpack(const Matrix& matrix, const GroupedLayout& layout, const std::byte* group, int first_run, int runs,
+  void unpack(const Matrix& matrix, const std::byte* group, int first_run, int runs,
               ChunkPrefetcher& __restrict ahead) {
+    const GroupedLayout layout(matrix);
     for (int run = 0; run < runs; ++run) {
       ahead.share();
       for (int v = 0; v < kGroupVectors; ++v) {
         const std::byte *panel = group + v / 2 * layout.panel_bytes(),
                         *start = panel + layout.start_of(first_run + run);
         const Vec scale =
-            GroupFactors::of(matrix.groups, layout, panel + layout.block_of(first_run + run), start, 0, v % 2).scale;
+            GroupFactors::of_block(matrix.groups, layout, panel + layout.block_of(first_run + run), v % 2).scale;
         for (int step = 0; step < kRunSteps; ++step) {
           const Bits codes = load<Bits>(start + layout.words_at + (2 * step + v % 2) * sizeof(Bits));
           for (int i = 0; i < 4; ++i)
@@ -193,6 +245,15 @@ void multiply_in_chunks(const Product& op, const UseBlocks<typename Chunk::Input
   constexpr int kLeadBytes = 4096;
   const GroupedLayout layout(op.matrix);
   for_product_tasks(op, blocks, layout.panel_bytes(), pool, [&](const auto& task) {
+    if constexpr (!std::is_same_v<Chunk, FloatChunk>) {
+      if (task.uses.size() == 1) {
+        Vec totals[kGroupVectors];
+        with_bits(op.matrix.groups.bits, [&](auto bits) {
+          Chunk::template multiply_lone_row<bits>(op.matrix, task.uses[0].x, task.weights, totals);
+        });
+        return write_tile<1>(op, task.bias, totals, &task.uses[0], task.column, kGroupVectors);
+      }
+    }
     const int rows = task.uses.size(), tiles = ceil_div(rows, kTileRows), vectors = tile_vectors(ceil_div(rows, tiles));
     ChunkPrefetcher ahead(task.weights, layout.panel_bytes(), std::max(kLeadBytes, Chunk::kRuns * layout.run_bytes),
                           layout.runs * (1 + tiles * kGroupVectors / vectors));
@@ -202,9 +263,8 @@ void multiply_in_chunks(const Product& op, const UseBlocks<typename Chunk::Input
     Chunk chunk;
     for (int first_run = 0; first_run < layout.runs; first_run += Chunk::kRuns) {
       const int runs = std::min(Chunk::kRuns, layout.runs - first_run);
-      with_bits(op.matrix.groups.bits, [&](auto bits) {
-        chunk.template unpack<bits>(op.matrix, layout, task.weights.group, first_run, runs, ahead);
-      });
+      with_bits(op.matrix.groups.bits,
+                [&](auto bits) { chunk.template unpack<bits>(op.matrix, task.weights.group, first_run, runs, ahead); });
       for_row_tiles(rows, [&](int first, int count) {
         with_row_count(count, [&](auto tile_rows) {
           constexpr int kRows = decltype(tile_rows)::value, kVectors = tile_vectors(kRows);
