@@ -16,6 +16,8 @@ import numpy as np
 from baton.backends.weight import Array
 
 HUGE_PAGE_BYTES = 2 << 20
+# At a time, because collapsing gives up the rest of its range at the first huge page that it cannot get.
+_COLLAPSE_BYTES = 32 * HUGE_PAGE_BYTES
 _MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE = 25, 0x10, 0x4000
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
@@ -54,11 +56,12 @@ class SharedMemory:
         Unlike the usual advice, this works where shared huge pages are off by default.
         """
         start, end = (_whole_huge_pages(one) for one in (offset_bytes, offset_bytes + size_bytes))
-        # One by one, because collapsing gives up the rest of its range at the first page that it cannot get.
-        for page in self.bytes[start : min(end, len(self.bytes))].reshape(-1, HUGE_PAGE_BYTES):
-            # It also skips a range with no page in it, and a read makes one.
-            page.item(0)
-            _advise(page, _MADV_COLLAPSE)
+        wanted = self.bytes[start : min(end, len(self.bytes))]
+        for first in range(0, len(wanted), _COLLAPSE_BYTES):
+            pages = wanted[first : first + _COLLAPSE_BYTES]
+            # Collapsing skips a range with no page in it, and a read makes one.
+            pages[::HUGE_PAGE_BYTES].sum()
+            _advise(pages, _MADV_COLLAPSE)
 
 
 def _whole_huge_pages(size_bytes: int) -> int:

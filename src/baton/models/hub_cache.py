@@ -20,7 +20,7 @@ _SETTINGS_FILES = [
     "additional_chat_templates/*",
 ]
 # tokenizer.json makes these needless.
-_OLDER_VOCABULARY_FILES = {"vocab.json", "merges.txt", "tokenizer.model"}
+_OLDER_VOCABULARY_FILES = {"vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model"}
 SMALL_FILES = [
     *_SETTINGS_FILES,
     *_OLDER_VOCABULARY_FILES,
