@@ -4,12 +4,15 @@ import pytest
 
 from baton import StartupError
 from baton.backends.backend import Gpu
+from baton.backends.choose import choose_backend
 from baton.backends.torch.backend import TorchBackend
 from baton.core.state import StateSpec
 from baton.deploy import host
+from baton.deploy.fitting import fitted_pools
 from baton.deploy.options import Options
 from baton.deploy.sizing import share_cores, size_all_pools, size_pools
 from baton.models.loader import load_model
+from support.checkpoints import edit_json
 
 MIB = 1 << 20
 HYBRID = StateSpec(16, {"full": MIB, "state": 10 * MIB})
@@ -75,7 +78,23 @@ def test_a_longer_step_leaves_less_of_a_gpu_to_the_pools(tiny):
         options = Options(max_num_seqs=10**6, max_num_batched_tokens=tokens)
         (pools,) = size_all_pools(spec, [(options, 2048)], graph, backend, 1)
         cache_bytes.append(pools["full"] * spec.unit_bytes["full"])
-    assert cache_bytes[0] - cache_bytes[1] == pytest.approx(0.9 * backend.activation_bytes(graph, 100_000), rel=0.01)
+    more_bytes = backend.activation_bytes(graph, 100_001) - backend.activation_bytes(graph, 1)
+    assert cache_bytes[0] - cache_bytes[1] == pytest.approx(0.9 * more_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_refusal_names_the_mildest_flag_that_would_do_and_the_size_that_it_gives(copy_of, monkeypatch, quantization):
+    sizes = {"hidden_size": 1536, "intermediate_size": 16_384, "vocab_size": 32_000, "dtype": "bfloat16"}
+    edit_json((folder := copy_of("llama")) / "config.json", **sizes)
+    plain, smaller = (load_model(str(folder), None, one, weights=False).graph for one in (None, quantization))
+    backend, demands = choose_backend("cpu", "native", None), [(Options(), 2048)]
+    size_bytes = backend.layout(smaller).total_bytes
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: size_bytes + 130 * MIB)
+    assert fitted_pools(smaller, backend, demands, 1)
+    with pytest.raises(
+        StartupError, match=rf"would fit with --quantization {quantization} \({size_bytes / MIB:.1f} MiB"
+    ):
+        fitted_pools(plain, backend, demands, 1)
 
 
 def test_workers_get_cores_of_their_own_when_there_are_enough():

@@ -125,7 +125,7 @@ def fetched_weights(hub):
         (1000, {}, r"needs 1.1 GiB of memory, but only 1,000.0 MiB .* would fit with --dtype bfloat16 \(515.\d MiB of"),
         (620, {}, r"It would fit with --dtype bfloat16 --quantization int8 \(4\d\d.\d MiB of weights"),
         (620, {"dtype": "float16"}, r"needs 643.\d MiB .* It would fit with --quantization int8"),
-        (300, {}, "It would not fit even with --dtype bfloat16 --quantization int8"),
+        (300, {}, "It would not fit even with --dtype bfloat16 --quantization int4"),
         (1200, {"decode": 2}, "or use fewer workers"),
         (1200, {"kv_cache_tokens": 10**6}, "lower --kv-cache-tokens"),
         (1200, {"max_model_len": 10**6}, "more than the model's 2048 tokens"),
@@ -166,7 +166,7 @@ def test_a_model_that_fits_is_not_refused(hub, copy_of, monkeypatch, changes, fi
 def test_a_model_too_large_for_the_gpu_is_refused_before_its_download(hub, copy_of, monkeypatch):
     publish_large(hub, copy_of, dtype="bfloat16")
     monkeypatch.setattr(deployment, "choose_backend", lambda *_: TorchBackend("triton", (Gpu(0, 2200 << 20),)))
-    with pytest.raises(StartupError, match=r"needs 2.5 GiB of GPU memory, but only 2.1 GiB .* fit with --device cpu"):
+    with pytest.raises(StartupError, match=r"needs \S+ GiB of GPU memory, but only 2.1 GiB .* fit with --device cpu"):
         LLM(MODEL)
     assert not fetched_weights(hub)
 

@@ -104,11 +104,13 @@ def test_workers_on_one_host_share_the_bandwidth_for_the_experts_that_they_read(
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("name", ["granitemoe", "gemma4-experts", "gpt_oss", "deepseek_v3", "qwen3_5_moe"])
 def test_calibration_spreads_rows_over_the_experts(graph_of, name, quantization):
-    graph, backend, rows = graph_of(name, quantization), choose_backend("cpu", "native", None), 64
+    graph, backend, rows = graph_of(name, quantization), choose_backend("cpu", "native", None), 48
     weights, kinds_of_token = blank_weights(graph, backend.layout(graph))
     last, route = [(index, op) for index, op in enumerate(graph.body) if isinstance(op, Route)][-1]
-    until_routed, spec = replace(graph, body=graph.body[: last + 1], hidden=route.out), graph.state_spec(16)
+    ends, spec = dict.fromkeys(["hidden", "selected", "logits"], route.out), graph.state_spec(16)
+    until_routed = replace(graph, body=graph.body[: last + 1], head=[], **ends)
     capacity = Capacity(rows, 1, rows, 16, dict.fromkeys(spec.unit_bytes, 4), VOCAB_SIZE)
     executor = backend.start(until_routed, weights, capacity, "cpu", 1)
     run_body(executor, _plan(spec, kinds_of_token, 1, 0, rows, 0))
-    assert len(np.unique(executor.hidden[:, : route.out.width // 2].view(np.int32))) > 0.7 * route.logits.width
+    choices = executor.logits(range(rows))[:, : route.out.width // 2]
+    assert len(np.unique(choices.view(np.int32))) > 0.7 * route.logits.width

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -30,6 +31,13 @@ def test_prompts_in_every_form_and_from_any_thread(tiny):
         for prompt, fields in [("a", {"top_p": 2}), ([1.5], {}), ("\ud800", {}), ([None], {}), ("a", {"stop": 3})]:
             with pytest.raises(InvalidRequestError):
                 llm.generate(prompt, **fields)
+
+
+def test_closing_gives_back_the_memory_of_the_weights(tiny):
+    with LLM(tiny("llama")) as llm:
+        fd = llm._engine._deployment.weights.fd
+        assert os.fstat(fd).st_blocks
+    assert not os.fstat(fd).st_blocks
 
 
 def test_closing_ends_calls_and_workers(tiny):

@@ -50,6 +50,10 @@ class SharedMemory:
         os.ftruncate(fd, _whole_huge_pages(size_bytes))
         return SharedMemory(fd, writable=True)
 
+    def release(self) -> None:
+        """Gives the memory back now, without waiting for this object to be collected. It then reads as zeros."""
+        _advise(self.bytes, mmap.MADV_REMOVE)
+
     def commit_as_huge_pages(self, offset_bytes: int = 0, size_bytes: int = sys.maxsize) -> None:
         """Takes now the huge pages that begin in this range, and keeps what they hold.
 
@@ -69,5 +73,5 @@ def _whole_huge_pages(size_bytes: int) -> int:
 
 
 def _advise(pages: Array, advice: int) -> None:
-    """Unlike `mmap.madvise`, it lets other threads run. It may fail, as huge pages only add speed."""
+    """Unlike `mmap.madvise`, it lets other threads run. A kernel may refuse, as it is only advice."""
     _libc.madvise(pages.ctypes.data, len(pages), advice)

@@ -1,13 +1,14 @@
 """Whether a model fits this host, and if not, which flags would make it. Its config is enough to tell."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.backends.choose import AnyBackend, choose_backend
-from baton.backends.encoding import BFLOAT16, FLOAT32, INT8
-from baton.backends.graph import Graph
+from baton.backends.encoding import BFLOAT16, INT8, Encoding
+from baton.backends.graph import Graph, Linear, Use
+from baton.backends.quantize import GROUPED_INT8, INT4
 from baton.core.errors import StartupError
 from baton.core.sizes import describe_bytes
 from baton.core.state import Kind
@@ -48,19 +49,32 @@ def fitted_pools(
 
 def _remedies(graph: Graph, backend: AnyBackend) -> Iterator[_Remedy]:
     """Each gives up more than the one before."""
-    flags = ""
-    halved = [
-        replace(spec, encoding=BFLOAT16) if spec.use != "plain" and spec.encoding == FLOAT32 else spec
-        for spec in graph.weights
-    ]
-    if halved != graph.weights:
-        graph, flags = replace(graph, weights=halved), "--dtype bfloat16 "
-        yield _Remedy(flags.strip(), graph, backend)
+    smaller = dict(_smaller_graphs(graph))
+    for flags, other in smaller.items():
+        if all(spec.encoding.kind in backend.encodings for spec in other.weights):
+            yield _Remedy(flags, other, backend)
     if backend.uses_torch:
-        flags += "--device cpu " if backend.gpus else "--backend native "
-        backend = choose_backend("cpu", None, None)
-        yield _Remedy(flags.strip(), graph, backend)
-    multiplied = {id(product.spec) for product in graph.products([*graph.body, *graph.head])}
-    if all(spec.encoding != INT8 for spec in graph.weights):
-        quantized = [replace(spec, encoding=INT8) if id(spec) in multiplied else spec for spec in graph.weights]
-        yield _Remedy(f"{flags}--quantization int8", replace(graph, weights=quantized), backend)
+        move, native = "--device cpu" if backend.gpus else "--backend native", choose_backend("cpu", "native", None)
+        for flags, other in {"": graph, **smaller}.items():
+            yield _Remedy(f"{move} {flags}".strip(), other, native)
+
+
+def _smaller_graphs(graph: Graph) -> Iterator[tuple[str, Graph]]:
+    """With the flags that give them. Only their sizes are right."""
+
+    head = {op.matrix for op in graph.head if isinstance(op, Linear)}
+
+    def encoded(layers: Encoding, in_head: Encoding, uses: Collection[Use], least_bits: int) -> Graph:
+        specs = list(graph.weights)
+        for index, spec in enumerate(specs):
+            if spec.use in uses and spec.encoding.bits >= least_bits:
+                specs[index] = replace(spec, encoding=in_head if index in head else layers)
+        return replace(graph, weights=specs)
+
+    dtype_flag = ""
+    if (halved := encoded(BFLOAT16, BFLOAT16, ("matrix", "gated", "table"), 32)) != graph:
+        graph, dtype_flag = halved, "--dtype bfloat16 "
+        yield dtype_flag.strip(), graph
+    for layers, in_head in ((INT8, INT8), (INT4, GROUPED_INT8)):
+        if (quantized := encoded(layers, in_head, ("matrix", "gated"), 16)) != graph:
+            yield f"{dtype_flag}--quantization {layers.name}", quantized

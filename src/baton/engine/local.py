@@ -34,6 +34,10 @@ class LocalEngine(RouterEngine):
         self._most_rows = self._router.decode_rows
         return self
 
+    async def __aexit__(self, *_: object) -> None:
+        await super().__aexit__()
+        self._deployment.weights.release()
+
     def describe(self) -> list[str]:
         return self._deployment.describe()
 

@@ -40,8 +40,9 @@ def calibrate(graph: Graph, backend: Backend, threads: int, config: WorkerConfig
     plans = {
         **{("body", rows): plan_of(1, 0, rows, 0) for rows in [*sizes, most_rows]},
         **{("head", rows): plan_of(1, 0, rows, rows) for rows in sizes if rows <= 16},
-        ("near streams", 0): plan_of(_STREAMS, 1, 1, 0),
-        ("far streams", 0): plan_of(_STREAMS, context, 1, 0),
+        # They pick, since layers that store nothing may run only for rows that do.
+        ("near streams", 0): plan_of(_STREAMS, 1, 1, 1),
+        ("far streams", 0): plan_of(_STREAMS, context, 1, 1),
         ("near chunk", 0): plan_of(1, 0, chunk, 0),
         ("far chunk", 0): plan_of(1, context, chunk, 0),
     }
