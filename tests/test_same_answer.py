@@ -83,7 +83,7 @@ def test_handed_off(case, transport):
         assert is_idle(llm)
 
 
-@pytest.mark.parametrize(("name", "transport"), zip(MIXES, itertools.cycle(["shm", "tcp"])))
+@pytest.mark.parametrize(("name", "transport"), list(zip(MIXES, itertools.cycle(["shm", "tcp"]))))
 def test_a_handoff_the_next_turn_and_a_workers_death(tiny, plants, name, transport):
     prompts = [random_prompt(length) for length in [*LENGTHS, 250]]
     with LLM(tiny(name), enable_prefix_caching=False) as llm:
