@@ -28,10 +28,13 @@ def convert_ranks(folder: Path) -> None:
     added = [names.get(token, f"<|reserved_token_{token}|>") for token in range(len(ranks), len(ranks) + _ADDED_TOKENS)]
 
     class Converter(TikTokenConverter):
-        # Its own reader needs the tiktoken package.
-        load_tiktoken_bpe = staticmethod(lambda _: ranks)
+        @staticmethod
+        def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
+            """Its own needs the tiktoken package."""
+            return ranks
 
-    Converter(pattern=_PIECE, extra_special_tokens=added).converted().save(str(folder / "tokenizer.json"))
+    converter = Converter(pattern=_PIECE, extra_special_tokens=added)  # type: ignore[no-untyped-call]
+    converter.converted().save(str(folder / "tokenizer.json"))
     config.pop("auto_map", None)
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     # It names the same code.
