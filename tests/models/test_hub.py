@@ -14,25 +14,14 @@ from baton.deploy import deployment, host
 from baton.models.loader import load_model
 from support.checkpoints import TEMPLATE, edit_json, write_checkpoint
 from support.engines import BATON
-from support.hubs import running_hub
 
 MODEL = "some/model"
 
 
 @pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    """This process uses it too. The client reads its environment only once, when it is imported."""
-    with running_hub(tmp_path / "cache") as hub:
-        endpoint, constants = hub.env["HF_ENDPOINT"], huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
-        hub.go_offline = lambda offline=True: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-        hub.go_offline(False)
-        hub.publish(MODEL, tiny("llama"))
-        yield hub
+def hub(hub, tiny):
+    hub.publish(MODEL, tiny("llama"))
+    return hub
 
 
 def names(folder):
@@ -55,7 +44,7 @@ def test_a_file_that_the_cache_lacks_is_fetched_or_named(hub, tiny, copy_of, lac
     (source / "chat_template.jinja").write_text(TEMPLATE)
     hub.publish(MODEL, source)
     if listed:
-        (load_model(MODEL).folder / lacking).unlink()
+        (load_model(MODEL).source / lacking).unlink()
     else:
         cache_singly(*set(names(source)) - {lacking})
     hub.go_offline()
@@ -63,11 +52,11 @@ def test_a_file_that_the_cache_lacks_is_fetched_or_named(hub, tiny, copy_of, lac
         with pytest.raises(StartupError, match=f"lacks {lacking}, which cannot be downloaded: HF_HUB_OFFLINE is set"):
             load_model(MODEL)
     else:
-        assert lacking not in names(load_model(MODEL).folder)
+        assert lacking not in names(load_model(MODEL).source)
     hub.go_offline(False)
     # The cached commit is completed, and not replaced by a newer one.
     hub.publish(MODEL, tiny("gpt2"))
-    assert (load_model(MODEL).folder / lacking).read_bytes() == (source / lacking).read_bytes()
+    assert (load_model(MODEL).source / lacking).read_bytes() == (source / lacking).read_bytes()
     hub.asked.clear()
     load_model(MODEL)
     assert not hub.asked
@@ -83,7 +72,7 @@ def test_a_cache_needs_no_file_that_the_model_lacks_or_does_not_use(hub, copy_of
     with pytest.raises(huggingface_hub.errors.RemoteEntryNotFoundError):
         cache_singly("generation_config.json")
     hub.asked.clear()
-    assert (names(load_model(MODEL).folder), hub.asked) == (used, [])
+    assert (names(load_model(MODEL).source), hub.asked) == (used, [])
 
 
 @pytest.mark.parametrize("form", ["shards", "shards with no index", "a stale index"])
@@ -96,7 +85,7 @@ def test_the_forms_of_weights(hub, tiny, tmp_path, form):
     expected = names(source)
     shutil.copy(tiny("llama") / "model.safetensors", source / "consolidated.safetensors")
     hub.publish(MODEL, source)
-    assert names(load_model(MODEL).folder) == expected
+    assert names(load_model(MODEL).source) == expected
 
 
 def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, copy_of):
@@ -180,7 +169,7 @@ def test_the_disk_must_hold_the_shards_that_are_not_cached(hub, tmp_path, monkey
         load_model(MODEL)
     assert not fetched_weights(hub)
     cache_singly(first.name)
-    assert names(load_model(MODEL).folder) == names(source)
+    assert names(load_model(MODEL).source) == names(source)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.models, self.asked, self.fetched = {}, [], []
+        self.cache, self.models, self.asked, self.fetched = cache, {}, [], []
         # By a file's name: the size that it is said to have until it is fetched.
         self.stated_bytes = {}
         self.env = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_CACHE": str(cache)}
@@ -45,7 +45,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             )
         commit, folder = self.server.models[model][revision]
         if action == "tree":
-            files = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in folder.iterdir()]
+            names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+            files = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
             return self._reply(200, {}, json.dumps(files).encode())
         if not (folder / name).exists():
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})

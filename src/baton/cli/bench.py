@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--trace", type=Path, metavar="FILE", help="replay a trace in Mooncake's format")
     add_targets(parser)
     add("--model", help="the model to ask for (default: the server's first)")
-    add("--tokenizer", metavar="MODEL", help="a hub name or folder (default: the model's name)")
+    add("--tokenizer", metavar="MODEL", help="a hub name, folder or GGUF file (default: the model's name)")
     add("--revision", help="the tokenizer's branch, tag or commit on the hub (default: main)")
     add("--label", help="names this run in tables and plots (default: the model's name)")
     add("--json", type=Path, metavar="FILE", help="save the run")
@@ -72,21 +72,19 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _encoder(model: str, revision: str | None) -> Callable[[str], list[int]]:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from tokenizers import Tokenizer
 
-    from baton.models.hub import describe_model
+    from baton.models.hub import describe_model, find_tokenizer
+    from baton.models.loader import tokenizer_of
     from baton.text.files import read_text
 
     try:
-        folder = Path(model).expanduser()
-        if folder.is_dir():
-            path = str(folder / "tokenizer.json")
+        found = tokenizer_of(find_tokenizer(model, revision))
+        if isinstance(found, Path):
+            tokenizer = Tokenizer.from_str(read_text(found / "tokenizer.json"))
         else:
-            cached = try_to_load_from_cache(model, "tokenizer.json", revision=revision)
-            path = cached if isinstance(cached, str) else hf_hub_download(model, "tokenizer.json", revision=revision)
-        tokenizer = Tokenizer.from_str(read_text(Path(path)))
-    # Neither library has a narrower base for what it raises.
+            tokenizer = found["tokenizer_object"]
+    # The library has no narrower base for what it raises.
     except Exception as error:
         name = describe_model(repr(model), revision)
         raise StartupError(f"cannot load a tokenizer.json for {name}: name a model with --tokenizer") from error

@@ -12,7 +12,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, as NAME:Q4_K_M for GGUF; a folder; or a GGUF file")
 
 
 def add_server(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from baton.cli.serving import Http, add_http_flags, add_log_flags, begin
 from baton.deploy.options import Options, add_options
 from baton.deploy.secret import cluster_secret
 
-_OPTIONS = {"revision", "chat_template", "max_model_len", "max_waiting", "lease_seconds"}
+_OPTIONS = {"revision", "tokenizer", "chat_template", "max_model_len", "max_waiting", "lease_seconds"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -88,7 +88,7 @@ def prepare(
         options.quantization,
         revision=options.revision,
         served_tokens=served_tokens,
-        before_download=fit,
+        before_download=lambda outline: (fit(outline), load_front(outline, options)),
     )
     graph, front = model.graph, load_front(model, options)
     (contexts, pools), backend = fit(model), with_room_for(backend, graph)

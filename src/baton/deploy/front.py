@@ -6,11 +6,10 @@ import msgspec
 import xxhash
 
 from baton.backends.state import slot_fingerprint
-from baton.core.errors import InvalidRequestError, StartupError
-from baton.core.params import SamplingParams
 from baton.deploy.options import Options
 from baton.deploy.sizing import context_tokens
-from baton.models.loader import Model
+from baton.models.hub import find_tokenizer
+from baton.models.loader import Model, tokenizer_of
 from baton.protocol.messages import Fingerprint
 from baton.text.constraints import Compiler, Vocabulary
 from baton.text.prompts import Prompter
@@ -27,11 +26,8 @@ class Front(NamedTuple):
 def load_front(model: Model, options: Options) -> Front:
     """Its limit is the whole context, until the workers' pools are known."""
     context, width = context_tokens(options, model.max_length), model.graph.logits.width
-    tokenizer = Tokenizer(model.folder, options.chat_template)
-    try:
-        SamplingParams(**model.sampling_defaults)
-    except InvalidRequestError as error:
-        raise StartupError(f"{model.folder / 'generation_config.json'}: {error}") from error
+    source = find_tokenizer(options.tokenizer) if options.tokenizer else model.source
+    tokenizer = Tokenizer(tokenizer_of(source), options.chat_template)
     # Configs often keep a default EOS id that their vocabulary lacks.
     every_eos = model.eos_token_ids | {tokenizer.eos_token_id}
     eos = frozenset(token for token in every_eos if token is not None and 0 <= token < min(tokenizer.vocab_size, width))

@@ -56,6 +56,7 @@ class Options:
     prefill_args: str = _option("", str, "flags for the prefill workers alone", shared=_SERVER)
     decode_args: str = _option("", str, "flags for the decode workers alone", shared=_SERVER)
     revision: str | None = _option(None, str, "a hub model's branch, tag or commit (default: main)", shared=_PAIRING)
+    tokenizer: str | None = _option(None, str, "another model to take the tokenizer and template from", shared=_PAIRING)
     dtype: str = _option("auto", tuple(_DTYPES), "the type of the weights; auto keeps the stored one", shared=_PAIRING)
     quantization: str | None = _option(None, ("int8", "int4"), "quantise the matrices while they load", shared=_PAIRING)
     device: str = _option("auto", ("auto", "cpu", "cuda"), "auto takes a GPU if there is one", shared=_PAIRING)

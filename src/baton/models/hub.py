@@ -1,24 +1,24 @@
-"""Turns MODEL into a folder, downloading from the Hugging Face hub only what is not cached."""
+"""Finds the files that MODEL names, downloading from the Hugging Face hub only what is not cached."""
 
 import logging
 import os
-import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from baton.core.errors import StartupError
-from baton.core.sizes import describe_bytes
+from baton.models.checkpoints.gguf.files import choose_parts, has_only_gguf, is_gguf, names_in, read_parts
+from baton.models.checkpoints.gguf.header import Header
 from baton.models.checkpoints.safetensors_files import ADAPTER_FILE, adapter_error, no_safetensors, weight_files
 
-_LOOKUPS_AT_ONCE = 8
 _logger = logging.getLogger("baton")
 
 
 class _Checks(NamedTuple):
-    config: Callable[[Path], object]
-    weights: Callable[[Path, int], object]
+    config: Callable[[Path], object] = bool
+    weights: Callable[[Path, int], object] = lambda *_: None
+    gguf: Callable[[Header], object] = bool
 
 
 def describe_model(model: str, revision: str | None) -> str:
@@ -29,34 +29,62 @@ def find_model(
     model: str,
     check_config: Callable[[Path], object],
     check_weights: Callable[[Path, int], object] = lambda *_: None,
+    check_gguf: Callable[[Header], object] = bool,
     *,
     weights: bool = True,
     revision: str | None = None,
-) -> Path:
-    """Both checks get the folder, and may raise to prevent the rest of a download.
+) -> Path | Header:
+    """A transformers checkpoint's folder, or a GGUF model's header. A check may raise to prevent a download.
 
     `check_config` comes when only the config is there. `check_weights` precedes the weights, with their files' size.
     """
+    return _find(model, revision or None, _Checks(check_config, check_weights, check_gguf), weights, "config.json")
+
+
+def find_tokenizer(name: str, revision: str | None = None) -> Path | Header:
+    """Some repositories hold a tokenizer and no model."""
+    return _find(name, revision, _Checks(), False, "tokenizer_config.json")
+
+
+def _find(model: str, revision: str | None, checks: _Checks, weights: bool, first_file: str) -> Path | Header:
     # These, unlike Path's own methods, say no to a name that cannot exist instead of raising.
-    path = os.path.expanduser(model)
-    if os.path.isdir(path):
+    name, _, choice = (model, "", "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")
+    if os.path.exists(path := os.path.expanduser(name)):
         if revision:
-            _logger.warning("--revision is for models on the hub, so the folder %s is used as it is", model)
-        return Path(path)
-    if os.path.isfile(path):
-        raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors weights")
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            kind = "folder" if os.path.isdir(path) else "file"
+            _logger.warning("--revision is for models on the hub, so the %s %s is used as it is", kind, name)
+        return _from_disk(name, Path(path), choice)
+    if name.endswith(".gguf") and (name.count("/") != 1 or os.path.isdir(os.path.dirname(path))):
+        raise StartupError(f"there is no file {name!r}; one on the hub is given as OWNER/REPOSITORY:{Path(name).name}")
+    if not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise StartupError(f"there is no folder {model!r}")
-    return _from_hub(model, revision or None, _Checks(check_config, check_weights), weights)
+    return _from_hub(name, choice, revision, checks, weights, first_file)
 
 
-def _from_hub(model: str, revision: str | None, checks: _Checks, weights: bool) -> Path:
+def _from_disk(name: str, path: Path, choice: str) -> Path | Header:
+    if os.path.isdir(path):
+        present = names_in(path)
+        return read_parts(path / choose_parts(name, present, choice)[0]) if choice or has_only_gguf(present) else path
+    if choice:
+        raise StartupError(f"{name} is one file, so there is no {choice!r} to choose")
+    if not (os.path.isfile(path) and is_gguf(str(path))):
+        advice = "give the folder that holds config.json and the safetensors weights, or a GGUF file"
+        raise StartupError(f"{name} is a file; {advice}")
+    return read_parts(path)
+
+
+def _from_hub(
+    model: str, choice: str, revision: str | None, checks: _Checks, weights: bool, first_file: str
+) -> Path | Header:
     from huggingface_hub.errors import HFValidationError
 
     from baton.models.hub_cache import TEMPLATE_FILE, cached_folder, listed_files, missing_files
+    from baton.models.hub_gguf import cached_gguf, download_gguf
 
     try:
-        folder = cached_folder(model, revision)
+        if header := cached_gguf(model, choice, revision):
+            return header
+        folder = None if choice else cached_folder(model, revision, first_file)
     except HFValidationError as error:
         raise StartupError(f"{model!r} is neither a folder nor a valid hub name") from error
     missing = missing_files(model, folder, weights) if folder else []
@@ -64,13 +92,15 @@ def _from_hub(model: str, revision: str | None, checks: _Checks, weights: bool) 
         return folder
     try:
         # From the cached commit, so that one missing file does not bring a newer model with it.
-        return _download(model, folder.name if folder else revision, checks, weights)
+        wanted = folder.name if folder else revision
+        downloaded = None if choice else _download(model, wanted, checks, weights, first_file)
+        return downloaded or download_gguf(model, choice, wanted, checks.gguf, weights)
     except StartupError:
         raise
     # The hub client passes on whatever its HTTP library, its proxy settings and the disk raise.
     except Exception as error:
         if not folder:
-            raise _explain(model, revision, error) from error
+            raise _explain(f"{model}:{choice}" if choice else model, revision, error) from error
         names = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         problem = f"the cached copy of {model} lacks {names}, which cannot be downloaded: {_cause(error)}"
         # Many models have none, and a chat then says so.
@@ -80,43 +110,39 @@ def _from_hub(model: str, revision: str | None, checks: _Checks, weights: bool) 
         raise StartupError(f"{problem}; to use the copy as it is, give its folder, {folder}") from error
 
 
-def _download(model: str, revision: str | None, checks: _Checks, weights: bool) -> Path:
-    from huggingface_hub import errors, file_exists, hf_hub_download, list_repo_files, snapshot_download
+def _download(model: str, revision: str | None, checks: _Checks, weights: bool, first_file: str) -> Path | None:
+    """None if the repository has GGUF files instead."""
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
 
-    from baton.models.hub_cache import SMALL_FILES, missing_files
+    from baton.models.hub_cache import LOOKUPS_AT_ONCE, SMALL_FILES, check_disk, missing_files
 
     try:
-        folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
+        folder = Path(hf_hub_download(model, first_file, revision=revision)).parent
     except errors.RemoteEntryNotFoundError as error:
-        if file_exists(model, ADAPTER_FILE, revision=revision):
+        if has_only_gguf(listed := set(list_repo_files(model, revision=revision))):
+            return None
+        if ADAPTER_FILE in listed:
             raise adapter_error(model, ADAPTER_FILE) from error
-        raise StartupError(f"{model} has no config.json on the hub; Baton loads transformers checkpoints") from error
+        problem = f"{model} has no {first_file} on the hub; Baton loads transformers checkpoints and GGUF files"
+        raise StartupError(problem) from error
+    if has_only_gguf(listed := set(list_repo_files(model, revision=folder.name))):
+        return None
     checks.config(folder)
-    listed = set(list_repo_files(model, revision=folder.name))
     if ADAPTER_FILE in listed:
         raise adapter_error(model, ADAPTER_FILE)
     snapshot_download(model, revision=folder.name, allow_patterns=SMALL_FILES)
     if weights and missing_files(model, folder, weights):
         if not (names := weight_files(folder, listed).names & listed):
             raise no_safetensors(model, listed)
-        with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(LOOKUPS_AT_ONCE) as pool:
             files = list(pool.map(lambda name: hf_hub_download(model, name, revision=folder.name, dry_run=True), names))
         checks.weights(folder, sum(file.file_size or 0 for file in files))
-        _check_disk(model, folder, sum(file.file_size or 0 for file in files if file.will_download))
+        check_disk(model, sum(file.file_size or 0 for file in files if file.will_download))
         snapshot_download(model, revision=folder.name, allow_patterns=sorted(names))
     # It returns what is cached, without a word, if the hub stops answering.
     if missing := missing_files(model, folder, weights):
         raise StartupError(f"the hub did not deliver {missing[0]} of {model}")
     return folder
-
-
-def _check_disk(model: str, folder: Path, need_bytes: int) -> None:
-    """The hub's client only warns, and for one file at a time."""
-    if need_bytes > (free_bytes := shutil.disk_usage(folder).free):
-        raise StartupError(
-            f"{model} needs {describe_bytes(need_bytes)} of disk, but only {describe_bytes(free_bytes)} is free in "
-            f"{folder.parents[2]}: free some, or set HF_HUB_CACHE to a folder on another disk"
-        )
 
 
 def _explain(model: str, revision: str | None, error: Exception) -> StartupError:

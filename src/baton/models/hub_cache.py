@@ -1,14 +1,18 @@
 """What the Hugging Face cache holds of a model. Other programs share it, and each fetches only the files it needs."""
 
 import fnmatch
+import shutil
 from pathlib import Path
 
-from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+from huggingface_hub import constants, get_cached_repo_tree, try_to_load_from_cache
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
+from baton.core.errors import StartupError
+from baton.core.sizes import describe_bytes
 from baton.models.checkpoints.safetensors_files import ADAPTER_FILE, GPTQ_FILE, INDEX_FILE, file_names, weight_files
 from baton.models.config import read_json
 
+LOOKUPS_AT_ONCE = 8
 TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS_FILES = [
     ADAPTER_FILE,
@@ -31,10 +35,10 @@ SMALL_FILES = [
 ]
 
 
-def cached_folder(model: str, revision: str | None) -> Path | None:
+def cached_folder(model: str, revision: str | None, first_file: str) -> Path | None:
     """It is named after its commit."""
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    path = try_to_load_from_cache(model, first_file, revision=revision)
+    return Path(path).parent if isinstance(path, str) else None
 
 
 def listed_files(model: str, folder: Path) -> set[str] | None:
@@ -59,6 +63,16 @@ def missing_files(model: str, folder: Path, weights: bool) -> list[str]:
     if weights and (absent := {name for name in weight_files(folder, present).names if not (folder / name).exists()}):
         needed |= {INDEX_FILE} if INDEX_FILE in listed - present else absent
     return sorted(name for name in needed if not (folder / name).exists())
+
+
+def check_disk(model: str, need_bytes: int) -> None:
+    """The hub's client only warns, and for one file at a time."""
+    (cache := Path(constants.HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
+    if need_bytes > (free_bytes := shutil.disk_usage(cache).free):
+        raise StartupError(
+            f"{model} needs {describe_bytes(need_bytes)} of disk, but only {describe_bytes(free_bytes)} is free in "
+            f"{cache}: free some, or set HF_HUB_CACHE to a folder on another disk"
+        )
 
 
 def _likely_files(model: str, folder: Path, has_template: bool) -> set[str]:

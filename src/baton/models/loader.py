@@ -11,8 +11,13 @@ from baton.backends.builder import GraphBuilder
 from baton.backends.encoding import DType
 from baton.backends.graph import Graph
 from baton.backends.weight import Weight
+from baton.core.errors import InvalidRequestError
+from baton.core.params import SamplingParams
 from baton.models.blocks.base import ModelBlocks
 from baton.models.checkpoints.checkpoint import Checkpoint, Outline
+from baton.models.checkpoints.gguf.header import Header
+from baton.models.checkpoints.gguf.tensors import Gguf
+from baton.models.checkpoints.gguf.vocabulary import generation_config, tokenizer_arguments
 from baton.models.checkpoints.safetensors import Safetensors
 from baton.models.checkpoints.safetensors_files import read_config
 from baton.models.config import Config, read_json
@@ -22,7 +27,8 @@ from baton.models.hub import find_model
 
 @dataclass(frozen=True)
 class Model:
-    folder: Path
+    # A checkpoint's folder, or the header of a GGUF model.
+    source: Path | Header
     graph: Graph
     # The values of `graph.weights`, in the same order.
     weights: list[Weight]
@@ -48,35 +54,54 @@ def load_model(
     If weights have to be downloaded, `before_download` gets the model as its config tells it, and may raise.
     """
 
+    build = partial(_build, quantization=quantization, served_tokens=served_tokens)
+
     def check_weights(folder: Path, file_bytes: int) -> None:
-        outline = partial(_build, folder, Outline, quantization=quantization, served_tokens=served_tokens)
-        model = outline(dtype)
+        model = build(folder, dtype, outline=True)
         # Some configs still say float32 though the weights were saved in 16 bits.
         if not dtype and file_bytes < 3 * sum(math.prod(weight.shape) for weight in model.weights):
-            model = outline("bfloat16")
+            model = build(folder, "bfloat16", outline=True)
         before_download(model)
 
-    folder = find_model(
-        name, lambda folder: family_of(read_config(folder)), check_weights, weights=weights, revision=revision
+    source = find_model(
+        name,
+        lambda folder: family_of(read_config(folder)),
+        check_weights,
+        lambda header: before_download(build(header, dtype)),
+        weights=weights,
+        revision=revision,
     )
-    return _build(folder, partial(Safetensors, folder) if weights else Outline, dtype, quantization, served_tokens)
+    return build(source, dtype, outline=not weights)
+
+
+def tokenizer_of(source: Path | Header) -> Path | dict[str, Any]:
+    """A folder for transformers to read, or the arguments of a tokenizer."""
+    return source if isinstance(source, Path) else tokenizer_arguments(source)
 
 
 def _build(
-    folder: Path,
-    open_checkpoint: Callable[[Config], Checkpoint],
+    source: Path | Header,
     dtype: DType | None,
     quantization: str | None,
     served_tokens: int | None,
+    outline: bool = False,
 ) -> Model:
-    config = read_config(folder)
-    family, builder = family_of(config), GraphBuilder(dtype, quantization)
-    blocks = ModelBlocks(open_checkpoint(config), builder, served_tokens)
+    checkpoint: Checkpoint
+    if isinstance(source, Header):
+        checkpoint, generation = Gguf(source), generation_config(source)
+        config, family = checkpoint.config, family_of(checkpoint.config)
+    else:
+        family = family_of(config := read_config(source))
+        checkpoint = Outline(config) if outline else Safetensors(source, config)
+        path = source / "generation_config.json"
+        generation = Config(read_json(path) if path.exists() else {}, str(path))
+    builder = GraphBuilder(dtype, quantization)
+    blocks = ModelBlocks(checkpoint, builder, served_tokens)
     graph = builder.finish(family(blocks))
-    path = folder / "generation_config.json"
-    generation = Config(read_json(path) if path.exists() else {}, str(path))
+    if isinstance(checkpoint, Gguf):
+        checkpoint.refuse_unread()
     eos_token_ids = _eos_token_ids(config) | _eos_token_ids(blocks.config) | _eos_token_ids(generation)
-    return Model(folder, graph, builder.weights, blocks.max_length, eos_token_ids, _sampling_defaults(generation))
+    return Model(source, graph, builder.weights, blocks.max_length, eos_token_ids, _sampling_defaults(generation))
 
 
 def _eos_token_ids(config: Config) -> frozenset[int]:
@@ -95,4 +120,9 @@ def _sampling_defaults(generation: Config) -> dict[str, Any]:
         "repetition_penalty": generation.optional("repetition_penalty", float),
         "max_tokens": generation.optional("max_new_tokens", int) or None,
     }
-    return {name: value for name, value in chosen.items() if value is not None}
+    defaults: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise generation.error(str(error)) from error
+    return defaults

@@ -1,9 +1,11 @@
 """Reads the tokenizer and templates from files as people really save them."""
 
+import contextlib
 import json
 import logging
 import os
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +51,9 @@ def load_pretrained_tokenizer(folder: Path) -> Any:
     # Without these, transformers makes an empty tokenizer and says nothing.
     if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model", RANKS_FILE)):
         raise StartupError(f"{folder} has no tokenizer.json")
-    logger = logging.getLogger("transformers")
-    # Its notice that PyTorch is missing would only mislead.
-    was_disabled, logger.disabled = logger.disabled, True
     try:
-        pretrained = _load_from_utf8_copy(folder)
+        with _quiet_transformers():
+            pretrained = _load_from_utf8_copy(folder)
         if not pretrained.chat_template:
             # transformers reads this file only for models that also take images.
             path = folder / "chat_template.json"
@@ -62,11 +62,27 @@ def load_pretrained_tokenizer(folder: Path) -> Any:
         raise
     except Exception as error:
         raise _explain(folder, error) from error
-    finally:
-        logger.disabled = was_disabled
     if not hasattr(pretrained, "backend_tokenizer"):
         raise StartupError(f"the tokenizer in {folder} needs a tokenizer.json")
     return pretrained
+
+
+def make_tokenizer(arguments: Mapping[str, Any]) -> Any:
+    with _quiet_transformers():
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(**arguments)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its notice that PyTorch is missing would only mislead."""
+    logger = logging.getLogger("transformers")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _load_from_utf8_copy(folder: Path) -> Any:

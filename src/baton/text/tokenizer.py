@@ -13,7 +13,7 @@ import xxhash
 
 from baton.core.errors import InvalidRequestError, StartupError
 from baton.core.params import check_nesting
-from baton.text.files import load_pretrained_tokenizer, read_chat_template
+from baton.text.files import load_pretrained_tokenizer, make_tokenizer, read_chat_template
 from baton.text.history import History, rewritings, spellings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,8 +25,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        self._pretrained = load_pretrained_tokenizer(folder)
+    def __init__(self, source: Path | Mapping[str, Any], chat_template: str | None = None) -> None:
+        """`source` is a folder, or the arguments of transformers' PreTrainedTokenizerFast."""
+        self._pretrained = load_pretrained_tokenizer(source) if isinstance(source, Path) else make_tokenizer(source)
         self._backend = self._pretrained.backend_tokenizer
         # Some files carry the settings of their training run.
         self._backend.no_truncation()
