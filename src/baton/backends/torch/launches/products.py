@@ -92,6 +92,8 @@ class ProductLaunches(Launches):
             PARTS=parts,
             SHARED_INPUT=op.x.width == inputs,
             BLOCK_COUNT=next_power_of_2(count),
+            # Or the assembler may spill to fit more small programs on a processor than its shared memory holds.
+            maxnreg=255 if tiling.warps == 4 else None,
             **self._constants(op.matrices, op.activation, tiling),
         )
 
