@@ -16,7 +16,7 @@ import numpy as np
 from baton.backends.weight import Array
 
 HUGE_PAGE_BYTES = 2 << 20
-# At a time, because collapsing gives up the rest of its range at the first huge page that it cannot get.
+# At a time. Each call waits for every core, but one that cannot get a huge page gives up the rest of its range.
 _COLLAPSE_BYTES = 32 * HUGE_PAGE_BYTES
 _MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE = 25, 0x10, 0x4000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -47,7 +47,7 @@ class SharedMemory:
     @staticmethod
     def create(label: str, size_bytes: int) -> SharedMemory:
         fd = os.memfd_create(f"baton-{label}")
-        os.ftruncate(fd, _whole_huge_pages(size_bytes))
+        os.ftruncate(fd, -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)
         return SharedMemory(fd, writable=True)
 
     def release(self) -> None:
@@ -55,21 +55,16 @@ class SharedMemory:
         _advise(self.bytes, mmap.MADV_REMOVE)
 
     def commit_as_huge_pages(self, offset_bytes: int = 0, size_bytes: int = sys.maxsize) -> None:
-        """Takes now the huge pages that begin in this range, and keeps what they hold.
+        """Takes now each run of huge pages that begins in this range, and keeps what it holds.
 
         Unlike the usual advice, this works where shared huge pages are off by default.
         """
-        start, end = (_whole_huge_pages(one) for one in (offset_bytes, offset_bytes + size_bytes))
-        wanted = self.bytes[start : min(end, len(self.bytes))]
-        for first in range(0, len(wanted), _COLLAPSE_BYTES):
-            pages = wanted[first : first + _COLLAPSE_BYTES]
+        start, end = offset_bytes + -offset_bytes % _COLLAPSE_BYTES, min(offset_bytes + size_bytes, len(self.bytes))
+        for first in range(start, end, _COLLAPSE_BYTES):
+            pages = self.bytes[first : first + _COLLAPSE_BYTES]
             # Collapsing skips a range with no page in it, and a read makes one.
             pages[::HUGE_PAGE_BYTES].sum()
             _advise(pages, _MADV_COLLAPSE)
-
-
-def _whole_huge_pages(size_bytes: int) -> int:
-    return -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
 
 
 def _advise(pages: Array, advice: int) -> None:
