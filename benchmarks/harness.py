@@ -119,7 +119,7 @@ def decode_bytes(graph: Graph, weight_bytes: int, cached_tokens: int = 192) -> i
 def prefill_flops(graph: Graph, prompt_tokens: int = 2048) -> float:
     """For one token of a prompt, which on average attends to half of it."""
     attention = sum(one.multiply_adds * min(prompt_tokens / 2, one.reach_tokens) for one in attending_of(graph))
-    return 2 * (sum(product.multiply_adds for product in graph.products(graph.body)) + attention)
+    return 2 * (sum(product.multiply_adds for product in graph.products(graph.storing_body)) + attention)
 
 
 def limits() -> dict[str, float]:

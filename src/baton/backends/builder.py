@@ -175,9 +175,9 @@ class GraphBuilder:
             kind: Kind = "window" if window_tokens else "full"
             self._stored[k, v] = declare_state(self._state_bytes, kind, k.width + v.width)
         shared = self._rows(q.width), scale, *growth, self._stored[k, v]
-        to_store = (k, v) if fresh else (None, None)
+        keys, values = (k, v) if fresh else (None, None)
         return self._add(
-            ops.Attention(*shared, q, *to_store, self._optional_id(sinks), head_dim, kv_heads, window_tokens)
+            ops.Attention(*shared, q, keys, values, self._optional_id(sinks), head_dim, kv_heads, window_tokens)
         )
 
     def latent_attention(

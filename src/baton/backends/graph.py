@@ -267,10 +267,10 @@ def _stores_state(op: Op) -> bool:
 
 
 class Product(NamedTuple):
-    """A matrix, or a bundle of `count` of which each row uses `used`."""
+    """A matrix, or a bundle of `matrices` of which each row uses `used`."""
 
     spec: WeightSpec
-    count: int
+    matrices: int
     used: int
 
     @property
@@ -280,7 +280,7 @@ class Product(NamedTuple):
 
     def read_bytes(self, rows: float) -> float:
         """What a step of so many rows is expected to read, if they choose evenly and each by itself."""
-        return float(self.spec.size_bytes * (1 - (1 - self.used / self.count) ** rows))
+        return float(self.spec.size_bytes * (1 - (1 - self.used / self.matrices) ** rows))
 
 
 class Graph(Struct, frozen=True):

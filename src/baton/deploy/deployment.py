@@ -152,7 +152,7 @@ def worker_config(
 def sparsity_of(graph: Graph) -> Sparsity:
     products = list(graph.products([*graph.body, *graph.head]))
     all_bytes, row_bytes = sum(one.spec.size_bytes for one in products), sum(one.read_bytes(1) for one in products)
-    return Sparsity(min(one.used / one.count for one in products), all_bytes / row_bytes)
+    return Sparsity(min(one.used / one.matrices for one in products), all_bytes / row_bytes)
 
 
 def _fingerprint(model: Model, weights_digest: str, page_tokens: int, backend: Backend) -> Fingerprint:
