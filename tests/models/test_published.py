@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from support.checkpoints import outline
+from support.quantized import awq, compressed, fp8, gptq
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -170,3 +171,26 @@ def test_size_state_and_context(name):
     assert sum(math.prod(one.shape) for one in graph.weights) == pytest.approx(published.billions * 1e9, rel=0.011)
     assert graph.state_bytes == {kind: count * (4 if kind == "state" else 2) for kind, count in published.kept.items()}
     assert context == published.context
+
+
+KIMI_IGNORED = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+MIXTRAL_PARTS = [["q_proj", "k_proj", "v_proj"], ["o_proj"], ["experts.0.w1", "experts.0.w3"], ["experts.0.w2"]]
+QWEN_DYNAMIC = {"lm_head": {}, "model.language_model.embed_tokens": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}}
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization", "file_gb"),
+    [
+        ("gpt-oss-20b", {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, 13.76),
+        ("Kimi-K2", compressed().config | {"ignore": KIMI_IGNORED}, 594),
+        ("Kimi-K2", fp8().config | {"fmt": "e4m3"}, 1029),
+        ("Mixtral-8x7B", awq(128).config | {"modules_to_not_convert": ["gate"]}, 24.65),
+        ("Mixtral-8x7B", gptq(group=128).config | {"modules_in_block_to_quantize": MIXTRAL_PARTS}, 23.8),
+        ("Qwen3-30B-A3B", gptq(group=128).config, 16.9),
+        # Its file has 2.6 GB more, in a tower and a prediction head.
+        ("Qwen3.5-35B-A3B", gptq(group=128).config | {"dynamic": QWEN_DYNAMIC}, 21.8),
+    ],
+)
+def test_quantized_size(name, quantization, file_gb):
+    graph, _, _ = outline(MODELS[name].config | {"quantization_config": quantization})
+    assert sum(one.size_bytes for one in graph.weights) == pytest.approx(file_gb * 1e9, rel=0.06)

@@ -110,6 +110,16 @@ def test_gptq_keeps_zero_points_only_where_they_say_something(tmp_path):
         np.testing.assert_array_equal(weight.read("float32"), meant)
 
 
+def test_the_tensors_settle_the_order(tmp_path):
+    ordered, plain = (compressed(ordered=ordered) for ordered in (True, False))
+    uncalibrated = {f"{NAME}_g_idx": torch.full((64,), -1)}
+    for form, config, more in [(ordered, plain.config, {}), (plain, ordered.config, uncalibrated)]:
+        tensors, meant = form.write(NAME, noise(8, 64))
+        np.testing.assert_array_equal(
+            opened(tmp_path, config, tensors | more).weight(NAME, 8, 64).read("float32"), meant
+        )
+
+
 def test_layers_with_schemes_of_their_own(tmp_path):
     names = [f"model.layers.0.mlp.{part}_proj.weight" for part in ("gate", "up", "down")]
     forms = [compressed(), compressed(bits=8, sides=(1, -1), symmetric=False), compressed("float", 8, (32, 32))]

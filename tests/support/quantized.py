@@ -23,6 +23,8 @@ class Format(NamedTuple):
     write: Callable
     # Whether it turns what transformers holds as [inputs][outputs].
     transposes: bool = False
+    # A pattern for the matrices that it leaves unquantized, beside those that all do.
+    skips: str = "^$"
 
 
 def pack(codes, bits):
@@ -128,22 +130,20 @@ def gptq(bits=4, group=32, *, symmetric=True, ordered=False, version=1):
 
 def mxfp4():
     def write(name, values):
-        if ".experts." not in name:
-            return {name: values}, values
         blocks = values.unflatten(-1, (-1, 32))
         exponents = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil().clamp(min=-127)
         codes = ((blocks / 2**exponents)[..., None] - _FP4).abs().argmin(-1)
         tensors = {"_blocks": codes[..., 0::2] + 16 * codes[..., 1::2], "_scales": exponents[..., 0] + 127}
         return {name + part: one.byte() for part, one in tensors.items()}, (_FP4[codes] * 2**exponents).flatten(-2)
 
-    return Format({"quant_method": "mxfp4"}, write, transposes=True)
+    return Format({"quant_method": "mxfp4"}, write, transposes=True, skips="self_attn")
 
 
 def write_quantized(source, folder, form):
     """Two copies of a checkpoint: one in that format, and one with the same values in fp32."""
     stored, meant = {}, {}
     for name, values in load_file(source / "model.safetensors").items():
-        if values.dim() < 2 or _LEFT_ALONE.search(name):
+        if values.dim() < 2 or _LEFT_ALONE.search(name) or re.search(form.skips, name):
             stored[name] = meant[name] = values
             continue
         turned = form.transposes and (".c_" in name or not name.endswith(".weight"))

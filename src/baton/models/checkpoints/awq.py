@@ -6,7 +6,9 @@ import numpy as np
 
 from baton.backends.floats import Array
 from baton.backends.weight import Weight
-from baton.models.checkpoints.quantized import LinearQuantization, Scheme, is_head, shared_inputs, word_count
+from baton.models.checkpoints.packing import word_count
+from baton.models.checkpoints.quantization import LinearQuantization, is_head
+from baton.models.checkpoints.scheme import Scheme, shared_inputs
 from baton.models.checkpoints.tensors import FLOATS, Tensor, Tensors
 from baton.models.config import Config
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from baton.backends.encoding import BFLOAT16, FLOAT32
 from baton.backends.weight import Array, Weight
 from baton.core.errors import StartupError
-from baton.models.checkpoints.quantizations import quantization_of
+from baton.models.checkpoints.methods import quantization_of
 from baton.models.config import Config
 
 

@@ -4,17 +4,9 @@ import numpy as np
 
 from baton.backends.floats import Array
 from baton.backends.weight import Weight
-from baton.models.checkpoints.quantized import (
-    WHOLE,
-    LinearQuantization,
-    Reader,
-    Scheme,
-    block_sides,
-    shared_inputs,
-    unpack,
-    unpack_outputs,
-    word_count,
-)
+from baton.models.checkpoints.packing import Reader, unpack, unpack_outputs, word_count
+from baton.models.checkpoints.quantization import LinearQuantization
+from baton.models.checkpoints.scheme import WHOLE, Scheme, block_sides, shared_inputs
 from baton.models.checkpoints.tensors import FLOATS, Tensor, Tensors
 from baton.models.config import Config
 
@@ -28,6 +20,7 @@ class CompressedTensors(LinearQuantization):
         config.section("sparsity_config").expect(format="dense")
         if config.fields.get("transform_config"):
             raise config.error("transform_config rotates the weights, which is not supported")
+        config.refuse("moe_sparsity_config")
         _format(config, "dense")
         groups, ignored = config.section("config_groups"), config.get("ignore", set[str], set())
         self._ignored = {_unwrapped(name) for name in ignored}
@@ -63,7 +56,7 @@ class CompressedTensors(LinearQuantization):
                 raise stated.error(f"says {stated.rows().tolist()}, but config.json implies {list(shape)}")
         scale_type, scales = scheme.scales(tensors[f"{name}_scale"], shape)
         zeros = _zeros(tensors[f"{name}_zero_point"], scheme, shape) if scheme.zeros else None
-        order = self.input_order(tensors[f"{name}_g_idx"], scheme, shape[-1]) if scheme.ordered else None
+        order = self.input_order(tensors, f"{name}_g_idx", scheme, shape[-1])
         return scheme.weight(shape, scale_type, codes, scales, zeros, order)
 
     def _targeted(self, module: str) -> Scheme | None:

@@ -1,7 +1,8 @@
 """FP8 as DeepSeek, Qwen and Mistral publish it: e4m3 codes, with a scale for each block, output or matrix."""
 
 from baton.backends.weight import Weight
-from baton.models.checkpoints.quantized import WHOLE, LinearQuantization, Scheme, block_sides, is_head, spellings
+from baton.models.checkpoints.quantization import LinearQuantization, is_head
+from baton.models.checkpoints.scheme import WHOLE, Scheme, block_sides, spellings
 from baton.models.checkpoints.tensors import Tensors
 from baton.models.config import Config
 

@@ -4,15 +4,9 @@ from dataclasses import replace
 
 from baton.backends.floats import Array
 from baton.backends.weight import Weight
-from baton.models.checkpoints.quantized import (
-    LinearQuantization,
-    Scheme,
-    is_head,
-    shared_inputs,
-    unpack,
-    unpack_outputs,
-    word_count,
-)
+from baton.models.checkpoints.packing import unpack, unpack_outputs, word_count
+from baton.models.checkpoints.quantization import LinearQuantization, is_head
+from baton.models.checkpoints.scheme import Scheme, shared_inputs
 from baton.models.checkpoints.tensors import FLOATS, Tensors
 from baton.models.config import Config
 
@@ -32,9 +26,11 @@ class Gptq(LinearQuantization):
         if form not in _ZERO_SHIFTS:
             raise config.error(f"the format {form!r} is not supported; supported are {', '.join(_ZERO_SHIFTS)}")
         self._zero_shift, self._usual = _ZERO_SHIFTS[form], _scheme(config)
-        exceptions = config.section("dynamic")
+        dynamic = config.section("dynamic")
+        # The first pattern that matches a layer changes its fields, or with "-:" leaves it unquantized.
         self._exceptions = {
-            one: _scheme(config.replacing(**exceptions.section(one).fields)) for one in exceptions.fields
+            one: None if one.startswith("-:") else _scheme(config.replacing(**dynamic.section(one).fields))
+            for one in dynamic.fields
         }
         listed = config.get("modules_in_block_to_quantize", list[list[str]], [])
         self._endings = tuple(name for names in listed for name in names) or ("",)
@@ -47,7 +43,7 @@ class Gptq(LinearQuantization):
             return None
         for pattern, scheme in self._exceptions.items():
             if self.matches(pattern.removeprefix("-:").removeprefix("+:"), module):
-                return None if pattern.startswith("-:") else scheme
+                return scheme
         return self._usual
 
     def weight(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> Weight:
@@ -57,8 +53,7 @@ class Gptq(LinearQuantization):
         packed = tensors[f"{module}.qweight"].expect(["I32"], (*shape[:-2], word_count(inputs, bits), outputs))
         packed_zeros = tensors[f"{module}.qzeros"].expect(["I32"], (groups, word_count(outputs, bits)))
         scales = tensors[f"{module}.scales"].expect(list(FLOATS), (groups, outputs))
-        has_order = scheme.ordered or f"{module}.g_idx" in tensors
-        order = self.input_order(tensors[f"{module}.g_idx"], scheme, inputs) if has_order else None
+        order = self.input_order(tensors, f"{module}.g_idx", scheme, inputs)
 
         def codes(some: slice) -> Array:
             return unpack(packed.columns(some), bits, inputs)
@@ -76,6 +71,6 @@ def _scheme(config: Config) -> Scheme:
     if (bits := config.get("bits", int)) not in (2, 3, 4, 8):
         raise config.error(f"bits={bits} is not supported; supported are 2, 3, 4 and 8")
     size = config.get("group_size", int, 128)
-    ordered = config.get("desc_act", bool, False) and size != -1
+    ordered = config.get("desc_act", bool, False) and size != -1 and not config.get("static_groups", bool, False)
     group_inputs, zeros = shared_inputs(config, "group_size", size), not config.get("sym", bool, True)
     return Scheme(f"gptq_w{bits}", bits, 1, group_inputs, zeros=zeros, ordered=ordered)

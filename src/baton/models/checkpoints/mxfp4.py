@@ -6,7 +6,8 @@ from baton.backends.encoding import DType, Encoding, Groups
 from baton.backends.floats import Array
 from baton.backends.grouped import record_type
 from baton.backends.weight import Weight
-from baton.models.checkpoints.quantized import Quantization, powers_of_two, unpack
+from baton.models.checkpoints.packing import powers_of_two, unpack
+from baton.models.checkpoints.quantization import Quantization
 from baton.models.checkpoints.tensors import Tensors
 
 _BLOCK_INPUTS = 32

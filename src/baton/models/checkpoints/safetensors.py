@@ -4,7 +4,7 @@ from pathlib import Path
 
 from baton.backends.weight import Weight
 from baton.models.checkpoints.checkpoint import Checkpoint
-from baton.models.checkpoints.quantizations import quantization_of
+from baton.models.checkpoints.methods import quantization_of
 from baton.models.checkpoints.tensors import FLOATS, Tensors
 from baton.models.config import Config
 

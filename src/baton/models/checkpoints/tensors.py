@@ -28,6 +28,8 @@ _NUMPY_TYPES = {
     "I32": "i4",
     "I64": "i8",
 }
+# Transposing this much at a time stays in the cache, and is about twice as fast.
+_BAND_VALUES = 8192
 # The limit of the format.
 _MOST_HEADER_BYTES = 100_000_000
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names in a saved state.
@@ -61,7 +63,11 @@ class Tensor(NamedTuple):
         """A range of a matrix's second axis, transposed."""
         with self._reading():
             mapped = np.memmap(self.path, _NUMPY_TYPES[self.dtype], "r", self.offset_bytes, self.shape)
-        return np.array(mapped[:, some].T, order="C")
+        wanted = np.asarray(mapped)[:, some]
+        turned, band = np.empty(wanted.shape[::-1], wanted.dtype), max(16, _BAND_VALUES // wanted.shape[1])
+        for first in range(0, len(wanted), band):
+            turned[:, first : first + band] = wanted[first : first + band].T
+        return turned
 
     def error(self, problem: str) -> StartupError:
         return StartupError(f"{self.path}: {self.name} {problem}")

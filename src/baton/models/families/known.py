@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baton.backends.graph import Rows
 from baton.models.blocks.base import ModelBlocks
-from baton.models.checkpoints.quantizations import quantization_of
+from baton.models.checkpoints.methods import quantization_of
 from baton.models.config import Config
 from baton.models.families import (
     deepseek,

@@ -5,7 +5,7 @@ from baton.models.checkpoints.compressed_tensors import CompressedTensors
 from baton.models.checkpoints.fp8 import Fp8
 from baton.models.checkpoints.gptq import Gptq
 from baton.models.checkpoints.mxfp4 import Mxfp4
-from baton.models.checkpoints.quantized import Quantization
+from baton.models.checkpoints.quantization import Quantization
 from baton.models.config import Config
 
 # By `quant_method`.
