@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from baton.backends.floats import Array
 from baton.backends.weight import Weight
 from baton.models.checkpoints.packing import unpack, unpack_outputs, word_count
@@ -59,7 +61,7 @@ class Gptq(LinearQuantization):
             return unpack(packed.columns(some), bits, inputs)
 
         def zeros(some: slice) -> Array:
-            return unpack_outputs(packed_zeros.columns, bits, some) + self._zero_shift & (1 << bits) - 1
+            return np.bitwise_and(unpack_outputs(packed_zeros.columns, bits, some) + self._zero_shift, (1 << bits) - 1)
 
         # Symmetric files store zero points too. They are dropped only if they bear the config out.
         scheme = replace(scheme, zeros=scheme.zeros or bool((zeros(slice(0, outputs)) != 1 << bits - 1).any()))

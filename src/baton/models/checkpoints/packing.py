@@ -33,7 +33,7 @@ def unpack(packed: Array, bits: int, count: int) -> Array:
     data = np.pad(data, [(0, 0)] * (data.ndim - 1) + [(0, -data.shape[-1] % bits)])
     wide = np.zeros((*data.shape[:-1], data.shape[-1] // bits, 8), np.uint8)
     wide[..., :bits] = data.reshape(*wide.shape[:-1], bits)
-    eights = wide.view(np.uint64)
+    eights: Array = wide.view(np.uint64)
     for codes in (4, 2, 1):
         low = sum((1 << codes * bits) - 1 << lane for lane in range(0, 64, 16 * codes))
         eights = eights & low | (eights >> codes * bits & low) << 8 * codes

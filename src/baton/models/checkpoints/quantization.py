@@ -64,7 +64,7 @@ class LinearQuantization(Quantization):
         if scheme and scheme.ordered and len(shape) > 2:
             # Each expert has an order of its own, which a bundle cannot keep.
             return FLOAT32
-        return scheme and scheme.encoding(self.usual_scale_type or dtype)
+        return scheme.encoding(self.usual_scale_type or dtype) if scheme else None
 
     def matches(self, pattern: str, module: str) -> bool:
         """From its start."""
