@@ -62,7 +62,7 @@ class Rounded(Safetensors):
 def build(folder, **options):
     checkpoint, builder = Rounded(folder, **options), GraphBuilder()
     graph = builder.finish(family_of(checkpoint.config)(ModelBlocks(checkpoint, builder)))
-    return Model(folder, graph, builder.weights, None, frozenset(), {})
+    return Model(folder, graph, graph.body, builder.weights, None, frozenset(), {})
 
 
 def in_fp32(model):

@@ -34,7 +34,7 @@ def load_front(model: Model, options: Options) -> Front:
     vocabulary = Vocabulary(tokenizer.to_json(), tokenizer.vocab_size, sorted(eos))
     identity = {
         # Without the head, which may or may not be stored apart from the embedding.
-        "config": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([model.graph.body, width])),
+        "config": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([model.plain_body, width])),
         "vocabulary": tokenizer.digest,
         **slot_fingerprint(model.graph.state_bytes),
     }

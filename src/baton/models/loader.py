@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.backends.builder import GraphBuilder
 from baton.backends.encoding import DType
-from baton.backends.graph import Graph
+from baton.backends.graph import Graph, Op
 from baton.backends.weight import Weight
 from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
@@ -18,6 +18,7 @@ from baton.models.checkpoints.checkpoint import Checkpoint, Outline
 from baton.models.checkpoints.gguf.header import Header
 from baton.models.checkpoints.gguf.tensors import Gguf
 from baton.models.checkpoints.gguf.vocabulary import generation_config, tokenizer_arguments
+from baton.models.checkpoints.methods import quantization_of
 from baton.models.checkpoints.safetensors import Safetensors
 from baton.models.checkpoints.safetensors_files import read_config
 from baton.models.config import Config, read_json
@@ -30,6 +31,8 @@ class Model:
     # A checkpoint's folder, or the header of a GGUF model.
     source: Path | Header
     graph: Graph
+    # The body that can be known without weights. A quantized checkpoint's tensors may split a product or add ops.
+    plain_body: list[Op]
     # The values of `graph.weights`, in the same order.
     weights: list[Weight]
     # None if the model has no length of its own.
@@ -97,11 +100,15 @@ def _build(
         generation = Config(read_json(path) if path.exists() else {}, str(path))
     builder = GraphBuilder(dtype, quantization)
     blocks = ModelBlocks(checkpoint, builder, served_tokens)
-    graph = builder.finish(family(blocks))
+    graph = plain = builder.finish(family(blocks))
+    if quantization_of(config):
+        unquantized = ModelBlocks(Outline(config, quantized=False), GraphBuilder(), served_tokens)
+        plain = unquantized.graph.finish(family(unquantized))
     if isinstance(checkpoint, Gguf):
         checkpoint.refuse_unread()
     eos_token_ids = _eos_token_ids(config) | _eos_token_ids(blocks.config) | _eos_token_ids(generation)
-    return Model(source, graph, builder.weights, blocks.max_length, eos_token_ids, _sampling_defaults(generation))
+    defaults = _sampling_defaults(generation)
+    return Model(source, graph, plain.body, builder.weights, blocks.max_length, eos_token_ids, defaults)
 
 
 def _eos_token_ids(config: Config) -> frozenset[int]:

@@ -44,9 +44,10 @@ class Checkpoint(ABC):
 class Outline(Checkpoint):
     """Stands in for the weights where only the config is at hand. It has every tensor, and none can be read."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, quantized: bool = True) -> None:
+        """Without `quantized`, it is the model as it was before any quantization that the config tells of."""
         super().__init__(config)
-        self._quantization = quantization_of(config)
+        self._quantization = quantization_of(config) if quantized else None
 
     def __contains__(self, name: str) -> bool:
         """Only what is optional is asked about."""
