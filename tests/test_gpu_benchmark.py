@@ -19,6 +19,7 @@ def test_a_rehearsal_passes_every_stage(tmp_path):
     assert (ended.returncode, ended.stdout) == (0, results), ended.stdout + ended.stderr
     for result in "Attention", "Route", "off transformers", "handoffs", "memory came back", "with top-p", "in transfer":
         assert result in results
+    assert "ok toy in two levels, Linear" in results and "int4, one stream" in results
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -26,19 +26,19 @@ def run(trial: Trial) -> None:
     with trial.check("one worker"), trial.serve() as server:
         with trial.check("parity"):
             _check_parity(trial, server, scored, exact, narrow)
-        alone = [_answer(trial, server, prompt, cache_salt="alone") for prompt in prompts]
-        trial.verdict(_together(trial, server, prompts, "batched") == alone, "the same answer in a batch")
+        alone = [answer(trial, server, prompt, cache_salt="alone") for prompt in prompts]
+        trial.verdict(together(trial, server, prompts, "batched") == alone, "the same answer in a batch")
         computed = server.counter("prefill_tokens")
-        same = _together(trial, server, prompts, "batched") == alone
+        same = together(trial, server, prompts, "batched") == alone
         share = (server.counter("prefill_tokens") - computed) / sum(map(len, prompts))
         trial.verdict(same and share < 0.5, f"the same answer with {1 - share:.0%} of the prompts from the cache")
     with trial.serve(*HANDOFF, "--max-local-prefill", "0", "--speculative-tokens", "4") as server:
-        same, handoffs = _together(trial, server, prompts, "handed") == alone, server.counter("handoffs_in")
+        same, handoffs = together(trial, server, prompts, "handed") == alone, server.counter("handoffs_in")
         ways = {way for worker in server.workers() for way in worker["transports"].values()}
         trial.verdict(same and handoffs > 0 and ways == {"shm"}, f"the same answer after {handoffs} handoffs by {ways}")
         for role in ("prefill", "decode"):
             with trial.check(f"killing the {role} worker"):
-                _check_death(trial, server, role, lambda salt: _together(trial, server, prompts, salt) == alone)
+                _check_death(trial, server, role, lambda salt: together(trial, server, prompts, salt) == alone)
 
 
 @torch.inference_mode()
@@ -63,16 +63,16 @@ def _check_parity(trial: Trial, server: Server, tokens: list[int], exact: Any, n
     )
 
 
-def _answer(trial: Trial, server: Server, prompt: list[int], **fields: object) -> Any:
+def answer(trial: Trial, server: Server, prompt: list[int], **fields: object) -> Any:
     """By turns greedy, sampled, and sampled with a penalty. The logprobs show any bit that differs."""
     manners = {}, {"temperature": 1, "top_p": 0.9}, {"temperature": 0.8, "top_k": 40, "repetition_penalty": 1.1}
     fields |= manners[len(prompt) % 3]
     return server.complete(prompt, trial.sizes.output_tokens // 4, seed=1, logprobs=2, **fields)["choices"]
 
 
-def _together(trial: Trial, server: Server, prompts: list[list[int]], salt: str) -> list[Any]:
+def together(trial: Trial, server: Server, prompts: list[list[int]], salt: str) -> list[Any]:
     with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(lambda prompt: _answer(trial, server, prompt, cache_salt=salt), prompts))
+        return list(pool.map(lambda prompt: answer(trial, server, prompt, cache_salt=salt), prompts))
 
 
 def _check_death(trial: Trial, server: Server, role: str, answers_alike: Callable[[str], bool]) -> None:

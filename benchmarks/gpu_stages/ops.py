@@ -12,10 +12,11 @@ from msgspec.structs import astuple
 
 from baton.backends.executor import Batch, Capacity
 from baton.backends.graph import BundledLinear, Graph, Linear, Op, Rope, Route, Rows
-from baton.backends.layout import WeightLayout
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.inputs import buckets
+from baton.backends.torch.packing import DecodedLayout, PackedLayout
 from baton.backends.torch.tensors import weights_of
+from baton.backends.weight import Weight
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
 from baton.models.loader import load_model
@@ -36,23 +37,21 @@ def check_shapes(trial: Trial, shapes: list[str]) -> None:
     for shape in shapes:
         with trial.check(shape):
             folder = trial.checkpoint(shape, thin=True)
-            _check_shape(trial, shape, folder)
+            model = load_model(folder, trial.sizes.dtype)
+            check_ops(trial, shape, model.graph, model.weights)
             shutil.rmtree(folder)
         trial.release_memory()
 
 
-def _check_shape(trial: Trial, shape: str, folder: str) -> None:
-    model, tokens = load_model(folder, trial.sizes.dtype), fresh_prompt(trial.sizes.op_tokens)
-    graph, memory, pages = (
-        model.graph,
-        WeightLayout(model.graph).store(model.weights)[0],
-        len(tokens) // PAGE_TOKENS + 1,
-    )
+def check_ops(trial: Trial, shape: str, graph: Graph, weights: Sequence[Weight]) -> None:
+    tokens = fresh_prompt(trial.sizes.op_tokens)
+    pages, memory = len(tokens) // PAGE_TOKENS + 1, PackedLayout(graph).store(weights)[0]
+    decoded = DecodedLayout(graph).store(weights)[0] if any(one.encoding.groups for one in graph.weights) else memory
     pool_sizes, threads = {"full": pages, "window": pages, "state": 1}, len(os.sched_getaffinity(0))
     capacity = Capacity(len(tokens), 1, len(tokens), PAGE_TOKENS, pool_sizes, graph.logits.width)
     device = "cuda:0" if trial.on_gpu else "cpu"
     ours = TorchExecutor(graph, memory, capacity, device=device, triton=True, threads=threads)
-    reference = TorchExecutor(graph, memory, capacity, device="cpu", triton=False, threads=threads)
+    reference = TorchExecutor(graph, decoded, capacity, device="cpu", triton=False, threads=threads)
     whole = _batch(tokens, 0, len(tokens))
     for executor in (ours, reference):
         executor.inputs.load(whole)

@@ -32,14 +32,20 @@ class Sizes(NamedTuple):
     long_tokens: int
     output_tokens: int
     streams: int
+    # Each with a layout from random_quantized.py.
+    quantized_shapes: list[tuple[str, str]]
+    quantizations: list[str]
 
 
 _DENSE = ["llama-8b", "llama-70b", "gemma-4b", "granite-350m", "qwen3.5-0.8b", "gemma4-e2b"]
 # The last takes about 100 GB of the host's memory, with its reference in fp32.
 _WITH_EXPERTS = ["qwen3-30b-a3b", "qwen3.5-35b-a3b", "gpt-oss-20b", "glm-4.7-flash", "deepseek-v3"]
-REAL = Sizes("cuda", "bfloat16", _DENSE, _WITH_EXPERTS, 2048, "llama-8b", 2048, 32_000, 256, 64)
+_QUANTIZED = [("llama-8b", "two levels"), ("llama-8b", "six bits"), ("qwen3-30b-a3b", "fp8"), ("gpt-oss-20b", "levels")]
+REAL = Sizes(
+    "cuda", "bfloat16", _DENSE, _WITH_EXPERTS, 2048, "llama-8b", 2048, 32_000, 256, 64, _QUANTIZED, ["int4", "int8"]
+)
 # Triton's interpreter multiplies bf16 wrongly.
-TOY = Sizes("cpu", "float16", ["toy"], ["toy-experts"], 3, "toy", 256, 600, 16, 4)
+TOY = Sizes("cpu", "float16", ["toy"], ["toy-experts"], 3, "toy", 256, 600, 16, 4, [("toy", "two levels")], ["int4"])
 
 
 @dataclass

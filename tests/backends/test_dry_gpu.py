@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from random_checkpoint import SHAPES, thinned
+from random_quantized import LAYOUTS
 
 from baton.deploy.sizing import GPU_MEMORY
 
@@ -16,6 +17,8 @@ pytestmark = pytest.mark.timeout(600)
 # A capability, and the shared memory that a program may have there. Most GPUs before Hopper have the least.
 HOPPER, SMALL = (90, 227 << 10), (86, 99 << 10)
 EVERY = "matmul", "attend", "stage_tokens", "merge_splits", "norm", "pick", "copy_units"
+PRODUCTS = "matmul", "bundled_matmul"
+# The second of each is a dtype, or a layout of quantized weights.
 CASES = [
     ("llama-8b", "bfloat16", HOPPER, EVERY),
     ("llama-70b", "bfloat16", HOPPER, ("matmul", "attend")),
@@ -25,10 +28,19 @@ CASES = [
     ("deepseek-v3", "bfloat16", HOPPER, ("attend", "stage_tokens", "route", "list_rows", "bundled_matmul")),
     ("gemma4-e2b", "bfloat16", HOPPER, ("attend", "elementwise")),
     ("qwen3.5-35b-a3b", "bfloat16", SMALL, ("delta_rule", "weighted_sum", "bundled_matmul")),
+    ("llama-8b", "two levels", HOPPER, ("matmul", "embed")),
+    ("llama-8b", "six bits", SMALL, ("matmul",)),
+    ("qwen3-30b-a3b", "fp8", HOPPER, ("bundled_matmul",)),
 ]
 # Every kernel of every real shape on both chips. It is too slow for the suite.
 if os.environ.get("DRY_GPU") == "all":
     CASES += [(shape, "bfloat16", chip, ("all",)) for shape in SHAPES if "toy" not in shape for chip in (HOPPER, SMALL)]
+    CASES += [
+        (shape, layout, chip, (*PRODUCTS, "embed"))
+        for shape in ["deepseek-v3", "gpt-oss-20b"]
+        for layout in LAYOUTS
+        for chip in (HOPPER, SMALL)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +48,17 @@ def dry_run(tmp_path_factory):
     @functools.cache
     def run(shape, dtype, chip, names):
         config, folder = thinned(shape), tmp_path_factory.mktemp(shape)
-        config.dtype = dtype
+        config.dtype, layout = ("bfloat16", dtype) if dtype in LAYOUTS else (dtype, "")
         config.save_pretrained(folder)
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         command = [
             sys.executable,
             "-P",
             Path(__file__).parents[1] / "support/dry_gpu.py",
             folder,
             *map(str, chip),
+            layout,
             *names,
         ]
         return json.loads(subprocess.check_output(command, env=environment))
@@ -60,7 +74,14 @@ def test_kernels_fit_the_chip_without_spills(dry_run, shape, dtype, chip, names)
         assert one["shared_bytes"] <= chip[1] and 32 * one["warps"] * one["registers"] <= 65_536, one
         # Before Hopper, attention keeps its queries in registers too, and a few addresses have to make way.
         assert one["spilled_bytes"] <= (32 if (one["name"], chip) == ("attend", SMALL) else 0), one
-        assert one["tensor_cores"] == (one["name"] in ("matmul", "bundled_matmul", "attend")), one
+        assert one["tensor_cores"] == (one["name"] in (*PRODUCTS, "attend")), one
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if set(case[3]) & {*PRODUCTS, "all"}], ids=str)
+def test_every_tile_deals_its_inputs_to_the_tensor_cores_in_one_order(dry_run, case):
+    """In pairs, as Hopper's large instructions do. In fours, other inputs would be summed and rounded together."""
+    products = [one for one in dry_run(*case)["kernels"] if one["name"] in PRODUCTS]
+    assert {count for one in products for count in one["inputs_side_by_side"]} == {2}
 
 
 def test_the_widest_heads_fit_the_smaller_gpus_in_fp32(dry_run):

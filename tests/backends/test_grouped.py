@@ -2,42 +2,17 @@
 
 import numpy as np
 import pytest
+import torch
+from random_quantized import LAYOUTS, random_weight
 
-from baton.backends.cpu.backend import instruction_sets
-from baton.backends.encoding import Encoding, Groups
-from baton.backends.floats import convert
-from baton.backends.grouped import record_type
-from baton.backends.quantize import INT4
+from baton.backends.torch import tensors
 from baton.backends.weight import Weight
-from support.kernels import check, gated_by, normal, run
+from support import ON_GPU
+from support.executors import ALL_KERNELS
+from support.kernels import check, gated_by, is_interpreted, normal, run, stored_as
 
-pytestmark = pytest.mark.parametrize("kernels", instruction_sets())
-TWO_LEVELS = {"multipliers": True, "offsets": True, "zeros": True}
-LAYOUTS = {
-    "centred": (4, Groups(32, "float16", center=8)),
-    "offsets": (5, Groups(32, "float16", offsets=True)),
-    "two levels": (4, Groups(256, "float16", **TWO_LEVELS)),
-    "two levels of 16": (4, Groups(256, "float16", group_inputs=16, **TWO_LEVELS)),
-    "six bits": (6, Groups(256, "float16", center=32, group_inputs=16, multipliers=True)),
-    "levels": (4, INT4.groups),
-    "zeros": (4, Groups(128, "bfloat16", zeros=True)),
-    "bytes": (8, Groups(32, "float16", center=128)),
-    "bytes with zeros": (8, Groups(64, "float32", zeros=True)),
-    "fp8": (8, Groups(128, "float32", e4m3=True)),
-}
-
-
-def random_weight(layout, *shape, seed=0, input_order=None):
-    (bits, groups), rng = LAYOUTS[layout], np.random.default_rng(seed)
-    records = np.zeros(shape[:-1], record_type(groups, shape[-1]))
-    ranges = {"codes": (0, 1 << bits), "multipliers": (-32, 64), "zeros": (0, 1 << bits)}
-    size = (127 if groups.levels else 1 << bits) * (30 if groups.multipliers else 1) * shape[-1] ** 0.5
-    for name in records.dtype.names:
-        if name in ranges:
-            records[name] = rng.integers(*ranges[name], records[name].shape)
-        else:
-            records[name] = convert(rng.normal(size=records[name].shape) / size, "float32", groups.scale_type)
-    return Weight(shape, Encoding(layout, bits, "float32", groups), records.__getitem__, input_order)
+pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
+TRITON_FACTORS = "bfloat16" if ON_GPU else "float16"
 
 
 def as_rounded(x, encoding):
@@ -50,16 +25,31 @@ def as_rounded(x, encoding):
     return (np.rint(blocks * (1 / scales)) * scales.astype(float)).reshape(len(x), -1)[:, :inputs]
 
 
-def product(x, weight):
-    return as_rounded(x, weight.encoding) @ weight.read("float32").T
+@pytest.fixture(autouse=True)
+def sixteen_bits_in_the_interpreter(monkeypatch):
+    """It would widen bf16 to fp32, and leave the rounding untested."""
+    monkeypatch.setattr(tensors, "QUANTIZED_FACTORS", getattr(torch, TRITON_FACTORS))
+
+
+def product(kernels, x, weight):
+    x, matrix = sides(kernels, x, weight)
+    return x @ matrix.T
+
+
+def sides(kernels, x, weight):
+    both = x, weight.read("float32")
+    if kernels == "triton":
+        return [stored_as(TRITON_FACTORS, one)[1].astype(float) for one in both]
+    return x.astype(float) if kernels == "torch" else as_rounded(x, weight.encoding), both[1]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "gated"), [(2, 1, 2, False), (23, 587, 76, True)])
 def test_a_product(kernels, layout, rows, inputs, outputs, gated):
+    inputs = min(inputs, 267) if is_interpreted(kernels) else inputs
     x, weight, bias = normal(rows, inputs), random_weight(layout, outputs, inputs), normal(outputs)
     x[-1], settings = 0, {"gated": gated, "activation": "silu" if gated else "none"}
-    y, exact = product(x, weight), x @ weight.read("float32").T
+    y, exact = product(kernels, x, weight), x @ weight.read("float32").T
     assert np.linalg.norm(y - exact) <= 0.01 * np.linalg.norm(exact)
     expected = gated_by("silu", y + bias) if gated else y + bias
     check(kernels, x, lambda g, rows: g.linear(rows, weight, Weight.constant(bias), **settings), expected)
@@ -68,21 +58,39 @@ def test_a_product(kernels, layout, rows, inputs, outputs, gated):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packing_loses_nothing(kernels, layout):
     for seed, inputs in enumerate([1, 17, 32, 250, 256, 530]):
-        table = random_weight(layout, 70, inputs, seed=seed)
-        out = run(kernels, np.zeros((70, 1), np.float32), lambda g, rows, table=table: g.embed(table))
+        table = random_weight(layout, 9 if is_interpreted(kernels) else 70, inputs, seed=seed)
+        out = run(kernels, np.zeros((table.shape[0], 1), np.float32), lambda g, rows, table=table: g.embed(table))
         assert (out == table.read("float32")).all()
 
 
 @pytest.mark.parametrize("layout", ["two levels", "fp8"])
 def test_a_bundle(kernels, layout):
     x, matrices, choices = normal(40, 300), random_weight(layout, 5, 70, 300), normal(40, 5).argsort(1)[:, :2]
-    each = matrices.read("float32")[choices] @ as_rounded(x, matrices.encoding)[:, None, :, None]
+    rounded_x, values = sides(kernels, x, matrices)
+    each = values[choices] @ rounded_x[:, None, :, None]
 
     def ops(g, rows):
         values, chosen = rows.split(300, 2)
         return g.bundled_linear(values, matrices, choices=chosen)
 
     check(kernels, np.hstack([x, choices], dtype=np.float32), ops, each.reshape(40, -1))
+
+
+def test_a_gated_bundle_with_an_input_for_each_part(kernels):
+    x, matrices, biases = normal(3, 2, 40), random_weight("levels", 2, 10, 40), normal(2, 10)
+    rounded_x, values = sides(kernels, x.reshape(6, 40), matrices)
+    expected = gated_by("silu", np.einsum("rpi,poi->rpo", rounded_x.reshape(x.shape), values) + biases)
+
+    def ops(g, rows):
+        return g.bundled_linear(rows, matrices, Weight.constant(biases), gated=True, activation="silu")
+
+    check(kernels, x.reshape(3, -1), ops, expected.reshape(3, -1))
+
+
+def test_a_scaled_table_of_positions_is_added(kernels):
+    x, table = normal(5, 70), random_weight("offsets", 5, 70)
+    expected = x + 3 * table.read("float32")
+    check(kernels, x, lambda g, rows: g.embed(table, scale=3, by_position=True, add_to=rows), expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -93,7 +101,17 @@ def test_a_stack_of_unlike_parts(kernels, gated):
     plain = normal(17, 64)
     in_order = Weight(reordered.shape, reordered.encoding, reordered.source)
     assert (reordered.read("float32")[:, order] == in_order.read("float32")).all()
-    y = np.hstack([product(x, parts[0]), product(x[:, order], in_order), product(x, parts[2]), x @ plain.T]) + bias
+    y = (
+        np.hstack(
+            [
+                product(kernels, x, parts[0]),
+                product(kernels, x[:, order], in_order),
+                product(kernels, x, parts[2]),
+                x @ plain.T,
+            ]
+        )
+        + bias
+    )
     stack = Weight.stack([Weight.stack(parts), Weight.constant(plain)])
     settings = {"gated": gated, "activation": "silu" if gated else "none"}
     expected = gated_by("silu", y) if gated else y
@@ -104,9 +122,12 @@ def test_a_stack_of_unlike_parts(kernels, gated):
 def test_the_largest_products_do_not_saturate(kernels, layout):
     x, weight = np.array([[1] * 32, [-1] * 32], np.float32), random_weight(layout, 2, 32)
     weight.stored()["codes"] = [[(1 << weight.encoding.bits) - 1], [0]]
-    np.testing.assert_allclose(run(kernels, x, lambda g, rows: g.linear(rows, weight)), product(x, weight), rtol=1e-5)
+    np.testing.assert_allclose(
+        run(kernels, x, lambda g, rows: g.linear(rows, weight)), product(kernels, x, weight), rtol=1e-5
+    )
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 def test_what_is_not_finite_is_passed_on_and_harms_nothing_else(kernels):
     x, weight = normal(4, 100), random_weight("two levels", 20, 100)
     x[0, 70], x[2, 5] = np.inf, np.nan

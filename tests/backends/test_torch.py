@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from random_quantized import LAYOUTS, random_weight
 
 from baton import LLM, SamplingParams, StartupError
 from baton.backends import choose
@@ -34,6 +35,7 @@ from support import DEVICE, ON_GPU
 from support.checkpoints import CONFIGS, FAMILIES, MIXES, assert_within, reference_logprobs, write_checkpoint
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
 from support.executors import score, start_executor
+from support.kernels import normal, run
 
 GIB = 1 << 30
 PARAMS = SamplingParams(
@@ -76,6 +78,50 @@ def test_tritons_16_bit_activations_lose_no_more_than_in_transformers(tmp_path, 
         np.abs(score("triton", load_model(str(folder)), tokens) - exact).mean()
         < np.abs(reference_logprobs(narrow, tokens) - exact).mean()
     )
+
+
+@pytest.mark.parametrize("name", CONFIGS if ON_GPU else ["granitemoe"])
+def test_triton_runs_a_model_in_int4_as_its_decoded_weights_do(tiny, name):
+    model, tokens = load_model(str(tiny(name)), quantization="int4"), random_prompt(60 if ON_GPU else 6)
+    errors = np.abs(score("triton", model, tokens) - score("torch", model, tokens))
+    # A GPU multiplies in bf16, which can also change a close choice of experts.
+    assert np.median(errors) < 0.08 if ON_GPU else errors.max() < 0.002
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantizing_goes_with_a_gpu(tiny, monkeypatch, quantization):
+    monkeypatch.setattr(choose, "_find_gpus", lambda **_: [80 * GIB])
+    options = Options(quantization=quantization)
+    prepared = deployment.prepare(str(tiny("llama")), options, options.workers(), Wiring(b""))
+    assert prepared.workers[0].device == "cuda:0" and quantization in prepared.describe()[0]
+
+
+def test_int8_is_served_with_pytorchs_ops(tiny, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with start(tiny("llama"), device="cpu", quantization="int8") as llm:
+        (reply,) = llm.generate([prompt := random_prompt(17)], PARAMS)
+    errors = np.abs(reply.logprobs - reference_logprobs(tiny("llama"), prompt + reply.token_ids)[16:])
+    assert 0.001 < errors.mean() < 0.08
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tritons_quantized_weights_stay_small_in_the_host_and_on_the_device(layout):
+    builder, matrix = GraphBuilder(), random_weight(layout, 6, 2880)
+    graph = builder.finish(builder.select(builder.linear(builder.embed(matrix), matrix, gated=True)))
+    loaded = start_executor(
+        "triton", graph, builder.weights, sequences=1, length=1, max_rows=1, page_tokens=16, vocab_size=1
+    )
+    for size_bytes in (
+        loaded.tensors.weights[0].untyped_storage().nbytes(),
+        TorchBackend("triton").layout(graph).total_bytes,
+    ):
+        assert size_bytes < 1.02 * graph.weights[0].size_bytes
+
+
+def test_tritons_quantized_products_take_activations_past_the_range_of_fp16():
+    x, matrix = normal(3, 64, scale=1e6), random_weight("centred", 8, 64)
+    out, exact = run("triton", x, lambda g, rows: g.linear(rows, matrix)), x @ matrix.read("float32").T
+    assert np.abs(out - exact).max() < 0.01 * np.abs(exact).max()
 
 
 @pytest.mark.parametrize(("name", "transport"), [("gemma3", "shm"), ("granite", "tcp")])
@@ -221,18 +267,18 @@ def test_the_probe_goes_on_past_a_gpu_that_has_no_room_for_it(monkeypatch):
 
 @pytest.mark.skipif(ON_GPU, reason="there is a GPU")
 def test_what_is_missing_is_named(monkeypatch, caplog):
-    def refusal(device="auto", backend=None, quantization=None):
+    def refusal(device="auto", backend=None):
         with pytest.raises(StartupError) as caught:
-            choose.choose_backend(device, backend, quantization)
+            choose.choose_backend(device, backend)
         return str(caught.value)
 
     assert "found no NVIDIA GPU" in refusal(device="cuda")
-    assert "native CPU kernels only" in refusal(backend="torch", quantization="int8")
+    assert "native CPU kernels only" in refusal(device="cuda", backend="native")
     monkeypatch.setattr(choose, "_driver_sees_a_gpu", lambda: True)
     assert "has no CUDA" in refusal(device="cuda")
     monkeypatch.setattr(choose, "is_installed", lambda _: False)
     assert all('pip install ".[torch]"' in refusal(**asked) for asked in ({"device": "cuda"}, {"backend": "torch"}))
-    assert choose.choose_backend("auto", None, None).name == "native"
+    assert choose.choose_backend("auto", None).name == "native"
     assert "although there is a GPU" in caplog.text
 
 

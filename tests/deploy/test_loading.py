@@ -18,7 +18,7 @@ from baton.models.loader import load_model
 from support.checkpoints import edit_json
 from support.hollow import write_hollow_weights
 
-NATIVE = choose_backend("cpu", "native", None)
+NATIVE = choose_backend("cpu", "native")
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

@@ -10,7 +10,7 @@ from baton.core.state import StateSpec
 from baton.deploy import host
 from baton.deploy.fitting import fitted_pools
 from baton.deploy.options import Options
-from baton.deploy.sizing import share_cores, size_all_pools, size_pools
+from baton.deploy.sizing import GPU_MEMORY, gpu_model_bytes, share_cores, size_all_pools, size_pools
 from baton.models.loader import load_model
 from support.checkpoints import edit_json
 
@@ -87,7 +87,7 @@ def test_a_refusal_names_the_mildest_flag_that_would_do_and_the_size_that_it_giv
     sizes = {"hidden_size": 1536, "intermediate_size": 16_384, "vocab_size": 32_000, "dtype": "bfloat16"}
     edit_json((folder := copy_of("llama")) / "config.json", **sizes)
     plain, smaller = (load_model(str(folder), None, one, weights=False).graph for one in (None, quantization))
-    backend, demands = choose_backend("cpu", "native", None), [(Options(), 2048)]
+    backend, demands = choose_backend("cpu", "native"), [(Options(), 2048)]
     size_bytes = backend.layout(smaller).total_bytes
     monkeypatch.setattr(host, "available_memory_bytes", lambda: size_bytes + 130 * MIB)
     assert fitted_pools(smaller, backend, demands, 1)
@@ -95,6 +95,20 @@ def test_a_refusal_names_the_mildest_flag_that_would_do_and_the_size_that_it_giv
         StartupError, match=rf"would fit with --quantization {quantization} \({size_bytes / MIB:.1f} MiB"
     ):
         fitted_pools(plain, backend, demands, 1)
+
+
+@pytest.mark.parametrize(("flag", "made"), [("int8", "grouped int8"), ("int4", "int4")])
+def test_a_model_too_large_for_its_gpu_is_offered_a_quantization_there(copy_of, flag, made):
+    edit_json(
+        (folder := copy_of("llama")) / "config.json", hidden_size=1536, intermediate_size=16_384, dtype="bfloat16"
+    )
+    plain, smaller = (load_model(str(folder), None, one, weights=False).graph for one in (None, made))
+    backend = TorchBackend(
+        "triton", (Gpu(0, gpu_model_bytes(smaller, Options()) + GPU_MEMORY.worker_bytes + 20 * MIB),)
+    )
+    size_mib = backend.layout(smaller).total_bytes / MIB
+    with pytest.raises(StartupError, match=rf"would fit with --quantization {flag} \({size_mib:.1f} MiB"):
+        fitted_pools(plain, backend, [(Options(), 2048)], 1)
 
 
 def test_workers_get_cores_of_their_own_when_there_are_enough():

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from random_quantized import LAYOUTS, in_layout
 
 from baton.backends.choose import choose_backend
 from baton.backends.executor import Capacity
@@ -101,10 +102,19 @@ def test_workers_on_one_host_share_the_bandwidth_for_the_experts_that_they_read(
     assert fleet.run()[0].first == pytest.approx(reads, abs=0.001)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 @pytest.mark.parametrize("name", ["granitemoe", "gemma4-experts", "gpt_oss", "deepseek_v3", "qwen3_5_moe"])
 def test_calibration_spreads_rows_over_the_experts(graph_of, name, quantization):
-    graph, backend, rows = graph_of(name, quantization), choose_backend("cpu", "native", None), 48
+    assert_rows_spread(graph_of(name, quantization))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_calibration_spreads_them_in_any_stored_layout(graph_of, layout):
+    assert_rows_spread(in_layout(graph_of("granitemoe"), layout))
+
+
+def assert_rows_spread(graph, rows=48):
+    backend = choose_backend("cpu", "native")
     weights, kinds_of_token = blank_weights(graph, backend.layout(graph))
     last, route = [(index, op) for index, op in enumerate(graph.body) if isinstance(op, Route)][-1]
     ends, spec = dict.fromkeys(["hidden", "selected", "logits"], route.out), graph.state_spec(16)

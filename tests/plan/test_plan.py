@@ -71,6 +71,13 @@ def test_a_light_load_needs_no_disaggregation(plan, tmp_path):
     assert "1 prefill + 2 decode" in "".join(ElementTree.parse(tmp_path / "plan.svg").getroot().itertext())
 
 
+def test_a_data_sheet_goes_with_quantization(plan):
+    flags = "--workers", 1, "--rate", 1, "--requests", 5, "--memory-gib", 14, "--quantization", "int8"
+    _, (layout,), serve = plan(*H100, *flags)
+    # 8 GB of matrices, where 16 bits would not have fitted.
+    assert (layout["median_per_token_ms"], serve.quantization) == (pytest.approx(3.7, abs=0.1), "int8")
+
+
 def test_long_prompts_under_a_tight_gap_do(plan):
     workload = "--rate", 120, "--input-tokens", 4000, "--output-tokens", 100, "--requests", 50
     text, layouts, serve = plan(*H100, "--workers", 64, *workload, "--gap-ms", 8, "--ttft-ms", 400)

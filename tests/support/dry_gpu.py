@@ -1,9 +1,10 @@
 """Starts the Triton backend for a GPU that is not there, runs steps on it, and prints what it saw as JSON.
 
-usage: dry_gpu.py FOLDER CAPABILITY SHARED_BYTES KERNEL...
+usage: dry_gpu.py FOLDER CAPABILITY SHARED_BYTES LAYOUT KERNEL...
 
 Tensors are on PyTorch's meta device, which has no values to read. Kernels are not launched, and only those that are
-named are compiled, or "all". It has to be a process without the interpreter.
+named are compiled, or "all". LAYOUT is one of random_quantized.py's, or empty. It has to be a process without the
+interpreter.
 """
 
 import json
@@ -18,12 +19,12 @@ from collections import Counter
 
 import torch
 import triton
+from random_quantized import in_layout
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from baton.backends.executor import Capacity
-from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.executor import TorchExecutor
@@ -34,7 +35,7 @@ from baton.core.step import PageTable, Placement, Span
 from baton.models.loader import load_model
 from baton.runner.runner import Picking, run_body
 
-FOLDER, CAPABILITY, SHARED_BYTES, *COMPILED = sys.argv[1:]
+FOLDER, CAPABILITY, SHARED_BYTES, LAYOUT, *COMPILED = sys.argv[1:]
 variants, kernels, launches, syncs = set(), {}, Counter(), []
 
 
@@ -101,6 +102,7 @@ def describe(kernel):
         "name": kernel.name,
         "warps": kernel.metadata.num_warps,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "inputs_side_by_side": sorted(set(map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))),
         **facts,
     }
 
@@ -124,12 +126,16 @@ triton.runtime.driver.set_active(Driver())
 triton.knobs.runtime.jit_cache_hook, Launch.__call__ = note_variant, launch
 Chip.of = lambda _: Chip(int(CAPABILITY), 132, int(SHARED_BYTES))
 graph = load_model(FOLDER, weights=False).graph
-weights, pools = SharedMemory.create("weights", WeightLayout(graph).total_bytes), dict.fromkeys(graph.state_bytes, 4096)
+graph, backend = in_layout(graph, LAYOUT) if LAYOUT else graph, TorchBackend("triton")
+weights, pools = (
+    SharedMemory.create("weights", backend.layout(graph).total_bytes),
+    dict.fromkeys(graph.state_bytes, 4096),
+)
 capacity = Capacity(2048, 256, 65_536, page_tokens=16, pool_sizes=pools, vocab_size=graph.logits.width)
 with Weigh() as memory:
     executor = TorchExecutor(graph, weights, capacity, device="meta", triton=True, threads=1)
 expected_bytes = len(weights.bytes) + sum(pool.nbytes for pool in executor.tensors.pools.values())
-expected_bytes += TorchBackend("triton").activation_bytes(graph, capacity.max_rows)
+expected_bytes += backend.activation_bytes(graph, capacity.max_rows)
 warmed, rng = set(variants), random.Random(0)
 greedy, top_p = Sampling(temperature=0), Sampling(temperature=1, top_p=0.9)
 kinds = {

@@ -38,6 +38,10 @@ class Backend(Struct, frozen=True, tag=True):
         if lacking := [*(f"the op {op}" for op in sorted(ops)), *(f"{one} weights" for one in sorted(encodings))]:
             raise StartupError(f"this model needs {' and '.join(lacking)}, which the {self.kernels} kernels lack")
 
+    def quantization(self, asked: str | None) -> str | None:
+        """What a `GraphBuilder` is told for this value of --quantization."""
+        return "grouped int8" if asked == "int8" and "int8" not in self.encodings else asked
+
     def caveats(self) -> list[str]:
         return []
 

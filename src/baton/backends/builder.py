@@ -26,7 +26,7 @@ class ScaleGrowth(NamedTuple):
 _NO_GROWTH = ScaleGrowth()
 # For the layers, and for the output head, which four bits would cost the most. The last is int8 without the rotation,
 # for backends that lack it.
-_QUANTIZATIONS = {"int8": (INT8, INT8), "int4": (INT4, GROUPED_INT8), "grouped int8": (GROUPED_INT8, GROUPED_INT8)}
+QUANTIZATIONS = {"int8": (INT8, INT8), "int4": (INT4, GROUPED_INT8), "grouped int8": (GROUPED_INT8, GROUPED_INT8)}
 
 
 def _some_rows(weight: Weight, first: int, count: int) -> Weight:
@@ -43,7 +43,7 @@ class GraphBuilder:
         """
         self.weights: list[Weight] = []
         self._matrix_encoding = ENCODINGS[dtype] if dtype else None
-        self._quantization = _QUANTIZATIONS[quantization] if quantization else None
+        self._quantization = QUANTIZATIONS[quantization] if quantization else None
         self._specs: list[WeightSpec] = []
         self._ids: dict[Weight, WeightId] = {}
         self._buffer_widths: list[int] = []

@@ -20,19 +20,15 @@ _PROBE_DEADLINE_S = 120
 _logger = logging.getLogger("baton")
 
 
-def needs_native(backend: str | None, quantization: str | None) -> str:
+def needs_native(backend: str | None) -> str:
     """The setting that asks for the native CPU kernels, if any does."""
-    settings = {
-        "--quantization": quantization,
-        "--backend native": backend == "native",
-        "BATON_ISA": os.environ.get("BATON_ISA"),
-    }
+    settings = {"--backend native": backend == "native", "BATON_ISA": os.environ.get("BATON_ISA")}
     return next((name for name, given in settings.items() if given), "")
 
 
-def choose_backend(device: str, backend: str | None, quantization: str | None) -> AnyBackend:
+def choose_backend(device: str, backend: str | None) -> AnyBackend:
     """From the flags of these names."""
-    native_only = needs_native(backend, quantization)
+    native_only = needs_native(backend)
     wants_torch = "--device cuda" if device == "cuda" else "--backend torch" if backend == "torch" else ""
     if native_only and wants_torch:
         raise StartupError(f"{native_only} runs on the native CPU kernels only, so it cannot go with {wants_torch}")

@@ -62,8 +62,6 @@ def run(**fields: Any) -> None:
         raise StartupError("give the workload as either --rate or --trace")
     if (arguments.tflops is None) != (arguments.memory_gb_per_s is None):
         raise StartupError("--tflops and --memory-gb-per-s go together")
-    if arguments.tflops and given.get("quantization"):
-        raise StartupError("--quantization runs on the native CPU kernels only: plan for it without --tflops")
     check_writable(arguments.json, arguments.plot)
     # A plain worker is a fair rival only with its chunks sized for the target.
     given.setdefault("target_itl_ms", max(1, min(arguments.itl_ms, arguments.gap_ms)))

@@ -67,7 +67,7 @@ def prepare(
     With `shares_host`, other workers may be on this host, so these take only their cores' share of its memory.
     """
     ids, roles, own_options = zip(*wanted, strict=True)
-    backend = choose_backend(options.device, options.backend, options.quantization)
+    backend = choose_backend(options.device, options.backend)
     if options.transport == "nixl" and not is_installed("nixl"):
         raise StartupError('--transport nixl needs NIXL: install the extra with pip install ".[nixl]"')
     cores, quota = host.physical_cores(), host.cpu_quota()
@@ -85,7 +85,7 @@ def prepare(
     model = load_model(
         model_name,
         options.weight_type,
-        options.quantization,
+        backend.quantization(options.quantization),
         revision=options.revision,
         served_tokens=served_tokens,
         before_download=lambda outline: (fit(outline), load_front(outline, options)),

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from baton.backends.builder import QUANTIZATIONS
 from baton.backends.choose import AnyBackend, choose_backend
-from baton.backends.encoding import BFLOAT16, INT8, Encoding
+from baton.backends.encoding import BFLOAT16, Encoding
 from baton.backends.graph import Graph, Linear, Use
-from baton.backends.quantize import GROUPED_INT8, INT4
 from baton.core.errors import StartupError
 from baton.core.sizes import describe_bytes
 from baton.core.state import Kind
@@ -49,17 +49,15 @@ def fitted_pools(
 
 def _remedies(graph: Graph, backend: AnyBackend) -> Iterator[_Remedy]:
     """Each gives up more than the one before."""
-    smaller = dict(_smaller_graphs(graph))
-    for flags, other in smaller.items():
-        if all(spec.encoding.kind in backend.encodings for spec in other.weights):
-            yield _Remedy(flags, other, backend)
+    for flags, other in _smaller_graphs(graph, backend):
+        yield _Remedy(flags, other, backend)
     if backend.uses_torch:
-        move, native = "--device cpu" if backend.gpus else "--backend native", choose_backend("cpu", "native", None)
-        for flags, other in {"": graph, **smaller}.items():
+        move, native = "--device cpu" if backend.gpus else "--backend native", choose_backend("cpu", "native")
+        for flags, other in [("", graph), *_smaller_graphs(graph, native)]:
             yield _Remedy(f"{move} {flags}".strip(), other, native)
 
 
-def _smaller_graphs(graph: Graph) -> Iterator[tuple[str, Graph]]:
+def _smaller_graphs(graph: Graph, backend: AnyBackend) -> Iterator[tuple[str, Graph]]:
     """With the flags that give them. Only their sizes are right."""
 
     head = {op.matrix for op in graph.head if isinstance(op, Linear)}
@@ -75,6 +73,7 @@ def _smaller_graphs(graph: Graph) -> Iterator[tuple[str, Graph]]:
     if (halved := encoded(BFLOAT16, BFLOAT16, ("matrix", "gated", "table"), 32)) != graph:
         graph, dtype_flag = halved, "--dtype bfloat16 "
         yield dtype_flag.strip(), graph
-    for layers, in_head in ((INT8, INT8), (INT4, GROUPED_INT8)):
+    for name in ("int8", "int4"):
+        layers, in_head = QUANTIZATIONS[backend.quantization(name) or name]
         if (quantized := encoded(layers, in_head, ("matrix", "gated"), 16)) != graph:
-            yield f"{dtype_flag}--quantization {layers.name}", quantized
+            yield f"{dtype_flag}--quantization {name}", quantized

@@ -99,7 +99,7 @@ class RayEngine(ClusterEngine):
 
     def _place(self, router: RouterAddress) -> None:
         nodes, workers = [node["Resources"] for node in self._ray.nodes() if node["Alive"]], self._options.workers()
-        native = needs_native(self._options.backend, self._options.quantization) or self._options.device == "cpu"
+        native = needs_native(self._options.backend) or self._options.device == "cpu"
         gpus = int(self._options.device == "cuda" or (not native and any(node.get("GPU") for node in nodes)))
         usual_threads = 1 if gpus else fair_threads([node.get("CPU", 0) for node in nodes], len(workers))
         wiring = dataclasses.replace(self._wiring, host=router.host if is_loopback(router.host) else "")

@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from baton.backends.floats import convert
+from baton.backends.encoding import Encoding
 from baton.backends.graph import Elementwise, Embed, Graph, Linear, Norm, Route
+from baton.backends.grouped import levels, record_type
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
-from baton.backends.weight import Array
+from baton.backends.weight import Array, convert
 
 _KINDS_OF_TOKEN = 2048
 # Real tokens favour the same experts. With this much of their variance in common, random ones touch as many as the
@@ -27,9 +28,7 @@ def blank_weights(graph: Graph, layout: WeightLayout) -> tuple[SharedMemory, int
     memory.bytes[:] = 0
 
     def write(weight: int, values: Array) -> None:
-        layout.write(
-            memory, weight, 0, convert(values.astype(np.float32), "float32", graph.weights[weight].encoding.dtype)
-        )
+        layout.write(memory, weight, 0, _encoded(values.astype(np.float32), graph.weights[weight].encoding))
 
     kinds_of_token = min(_KINDS_OF_TOKEN, graph.embedded_tokens)
     router_buffers = {op.logits.buffer for op in graph.body if isinstance(op, Route)}
@@ -42,3 +41,22 @@ def blank_weights(graph: Graph, layout: WeightLayout) -> tuple[SharedMemory, int
         elif isinstance(op, Linear) and op.out.buffer in router_buffers:
             write(op.matrix, random.standard_normal(graph.weights[op.matrix].shape) / math.sqrt(op.x.width))
     return memory, kinds_of_token
+
+
+def _encoded(values: Array, encoding: Encoding) -> Array:
+    """If it is grouped, then only roughly, with one scale for all."""
+    if not (groups := encoding.groups):
+        return convert(values, "float32", encoding.dtype)
+    zero = (groups.offsets or groups.zeros) << (encoding.bits - 1)
+    steps, records = (
+        levels(groups)[: 1 << encoding.bits] - zero,
+        np.ones(len(values), record_type(groups, values.shape[1])),
+    )
+    order, scale = steps.argsort(), np.abs(values).max(keepdims=True) / steps.max()
+    records["codes"] = order[np.searchsorted((steps[order[1:]] + steps[order[:-1]]) / 2, values / scale)]
+    records["scales"] = convert(scale, "float32", groups.scale_type)
+    if groups.offsets:
+        records["offsets"] = convert(scale * (1 if groups.zeros else zero), "float32", groups.scale_type)
+    if groups.zeros:
+        records["zeros"] = zero
+    return records

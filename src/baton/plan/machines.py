@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.backends.choose import choose_backend
+from baton.backends.choose import AnyBackend
 from baton.backends.graph import Graph
 from baton.core.errors import StartupError
 from baton.deploy import host
@@ -37,10 +37,10 @@ def stated_machines(
 
 
 def local_machines(
-    graph: Graph, options: Options, context: int, count: int, link_bytes_per_s: float | None
+    graph: Graph, backend: AnyBackend, options: Options, context: int, count: int, link_bytes_per_s: float | None
 ) -> list[Machines]:
     """Without --threads they share this machine's cores, and then one worker with all the cores is a rival too."""
-    backend = with_room_for(choose_backend(options.device, options.backend, options.quantization), graph)
+    backend = with_room_for(backend, graph)
     backend.check(graph)
     cores, on_gpu = int(min(len(host.physical_cores()), host.cpu_quota())) or 1, bool(backend.gpus)
     shares_cores = not on_gpu and options.threads is None

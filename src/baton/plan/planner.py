@@ -7,6 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
+from baton.backends.choose import choose_backend
+from baton.backends.torch.backend import TorchBackend
 from baton.bench.trace import TraceEntry
 from baton.bench.workloads import Targets, poisson_times_s
 from baton.core.errors import StartupError
@@ -42,10 +44,11 @@ def make_plan(
     workload: Workload,
     targets: Targets,
 ) -> list[Prediction]:
+    backend = TorchBackend("triton") if sheet else choose_backend(options.device, options.backend)
     model = load_model(
         model_name,
         options.weight_type,
-        options.quantization,
+        backend.quantization(options.quantization),
         weights=False,
         revision=options.revision,
         served_tokens=options.max_model_len,
@@ -57,7 +60,7 @@ def make_plan(
     if sheet:
         rivals = [stated_machines(model.graph, options, context, workers, sheet, link_bytes_per_s or 25e9)]
     else:
-        rivals = local_machines(model.graph, options, context, workers, link_bytes_per_s)
+        rivals = local_machines(model.graph, backend, options, context, workers, link_bytes_per_s)
     _check_fit(lengths, rivals[0].config.max_length, "a worker's cache")
     source = partial(_traffic, workload, workload.requests or _enough_requests(rivals[0], workload, lengths))
     processes = min(len(os.sched_getaffinity(0)), workers, CELL_WORKERS)

@@ -1,9 +1,13 @@
 """The Triton kernels, or PyTorch's own ops, as a backend. Only a worker that runs it imports PyTorch."""
 
+import math
+
 from baton.backends.backend import Backend
 from baton.backends.executor import Capacity, Executor
 from baton.backends.graph import Graph
+from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
+from baton.backends.torch.packing import DecodedLayout, PackedLayout
 from baton.backends.torch.sizes import activation_bytes
 
 
@@ -26,7 +30,7 @@ class TorchBackend(Backend, frozen=True):
         "Scan",
         "DeltaRule",
     )
-    encodings = "float32", "float16", "bfloat16"
+    encodings = "float32", "float16", "bfloat16", "grouped"
     uses_torch = True
     shares_weights = False
 
@@ -39,9 +43,13 @@ class TorchBackend(Backend, frozen=True):
 
         return self.kernels if device == "cpu" else f"triton on {torch.cuda.get_device_name(device)}"
 
+    def layout(self, graph: Graph, threads: int = 1) -> WeightLayout:
+        return PackedLayout(graph) if self.kernels == "triton" else DecodedLayout(graph)
+
     def host_weight_bytes(self, graph: Graph, workers: int) -> int:
-        """On a CPU, each worker widens 16-bit weights into a copy of its own."""
-        return self.layout(graph).total_bytes * (1 if self.gpus else 1 + 2 * workers)
+        """On a CPU, each worker may have a copy of its own, widened to fp32."""
+        widened_bytes = 4 * sum(math.prod(spec.shape) for spec in graph.weights)
+        return self.layout(graph).total_bytes + (0 if self.gpus else workers * widened_bytes)
 
     def activation_bytes(self, graph: Graph, max_rows: int) -> int:
         return activation_bytes(graph, max_rows)

@@ -41,7 +41,7 @@ class TorchExecutor:
             # A span has a table for each of the two paged pools.
             max_pages = 2 * max_spans * -(-max_length // capacity.page_tokens)
             self.inputs = Inputs(self._device, max_rows, max_spans, max_pages)
-            self.tensors = Tensors(graph, weights, self._device, narrow_types, capacity)
+            self.tensors = Tensors(graph, weights, self._device, narrow_types, capacity, packed=triton)
             self.hidden = self.tensors.rows(graph.hidden, max_rows)
             self._last_picked = torch.zeros(max_rows, dtype=torch.int32, device=self._device)
             self._buckets = buckets(max_rows) if triton else range(1, max_rows + 1)

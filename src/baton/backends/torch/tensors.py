@@ -9,9 +9,9 @@ from torch import Tensor
 from baton.backends.buffers import allocate_buffers, buffers_of
 from baton.backends.executor import Capacity
 from baton.backends.graph import BundledLinear, Graph, Linear, Rows, WeightId
-from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
 from baton.backends.state import STATE_ENCODINGS, LayerState
+from baton.backends.torch.packing import DecodedLayout, PackedLayout, packing_of
 from baton.backends.torch.sizes import HEAD_ROWS
 from baton.backends.weight import Array
 from baton.core.state import Kind
@@ -19,6 +19,8 @@ from baton.core.state import Kind
 # Rows this well aligned can be loaded in wide, asynchronous pieces.
 _ALIGNMENT = 16
 _REARRANGED_BYTES = 64 << 20
+# Not fp16, whatever the scales are in: the activations of Gemma and others go past its range.
+QUANTIZED_FACTORS = torch.bfloat16
 
 
 def weights_of(op: Linear | BundledLinear) -> tuple[WeightId, WeightId | None]:
@@ -35,12 +37,28 @@ def upload(values: Array, device: torch.device, into: Tensor | None = None) -> T
 
 class Tensors:
     def __init__(
-        self, graph: Graph, memory: SharedMemory, device: torch.device, narrow_types: set[torch.dtype], sizes: Capacity
+        self,
+        graph: Graph,
+        memory: SharedMemory,
+        device: torch.device,
+        narrow_types: set[torch.dtype],
+        sizes: Capacity,
+        *,
+        packed: bool,
     ) -> None:
-        """Matrices of `narrow_types` stay in 16 bits, and so do the activations that only they read."""
+        """Matrices of `narrow_types` stay in 16 bits, and so do the activations that only they read.
+
+        Quantized ones are `packed`, or else decoded already.
+        """
         self.graph, self.device, self.page_tokens = graph, device, sizes.page_tokens
-        layout, ids = WeightLayout(graph), range(len(graph.weights))
-        self.weights = [self._load(index, layout.view(memory, index), narrow_types) for index in ids]
+        layout, ids = (PackedLayout if packed else DecodedLayout)(graph), range(len(graph.weights))
+        self.packings = [packing_of(spec) if packed else None for spec in graph.weights]
+        types = (
+            QUANTIZED_FACTORS if one.encoding.groups else getattr(torch, one.encoding.dtype) for one in graph.weights
+        )
+        # The type in which each is multiplied.
+        self.factor_types: list[torch.dtype] = [one if one in narrow_types else torch.float32 for one in types]
+        self.weights = [self._load(index, layout.view(memory, index)) for index in ids]
         products = [weights_of(op) for op in [*graph.body, *graph.head] if isinstance(op, Linear | BundledLinear)]
         for bias in {bias for matrix, bias in products if graph.weights[matrix].use == "gated" and bias is not None}:
             self.weights[bias] = torch.stack(self.weights[bias].chunk(2, -1), -1).flatten(-2)
@@ -65,16 +83,17 @@ class Tensors:
         dtype: torch.dtype = getattr(torch, STATE_ENCODINGS[layer.kind].dtype)
         return self.pools[layer.kind][:, layer.columns(self.page_tokens)].view(dtype)
 
-    def _load(self, index: int, values: Array, narrow_types: set[torch.dtype]) -> Tensor:
-        spec = self.graph.weights[index]
-        stored: torch.dtype = getattr(torch, spec.encoding.dtype)
+    def _load(self, index: int, values: Array) -> Tensor:
+        spec, packed = self.graph.weights[index], self.packings[index] is not None
+        stored: torch.dtype = torch.int32 if packed else getattr(torch, spec.encoding.dtype)
         # The memory is read-only, which PyTorch cannot express.
         with warnings.catch_warnings(action="ignore"):
-            tensor = torch.from_numpy(values).view(stored).reshape(spec.shape)
-        dtype, inputs = stored if stored in narrow_types else torch.float32, spec.shape[-1]
-        if spec.use == "plain" or (spec.use != "gated" and not inputs % _ALIGNMENT and dtype == stored):
+            tensor = torch.from_numpy(values).view(stored).reshape(*spec.shape[:-1], -1)
+        dtype, inputs = stored if packed else self.factor_types[index], tensor.shape[-1]
+        padding = 0 if packed else -inputs % _ALIGNMENT
+        if spec.use == "plain" or (spec.use != "gated" and not padding and dtype == stored):
             return tensor.to(self.device, dtype)
-        loaded = self._allocate(tensor.numel() // inputs, inputs, dtype)[:, :inputs].unflatten(0, spec.shape[:-1])
+        loaded = torch.zeros(*spec.shape[:-1], inputs + padding, dtype=dtype, device=self.device)[..., :inputs]
         # A gated matrix has its gate and up rows in turn.
         halves = 2 if spec.use == "gated" else 1
         sources = tensor.view(-1, halves, spec.shape[-2] // halves, inputs).transpose(1, 2)
@@ -92,7 +111,7 @@ class Tensors:
         for op in ops:
             if isinstance(op, Linear | BundledLinear):
                 other_uses[op.x.buffer] -= 1
-                wanted[op.x.buffer].add(self.weights[weights_of(op)[0]].dtype)
+                wanted[op.x.buffer].add(self.factor_types[weights_of(op)[0]])
         del other_uses[graph.hidden.buffer], other_uses[graph.selected.buffer]
         return [one.pop() if len(one) == other_uses[index] == 1 else torch.float32 for index, one in enumerate(wanted)]
 

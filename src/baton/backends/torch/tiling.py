@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.backends.graph import WeightSpec
+
 
 class Chip(NamedTuple):
     # 90 is Hopper, and 0 is Triton's interpreter.
@@ -73,30 +75,45 @@ _ROOMY_BUNDLE_TILES = {
     math.inf: [(128, 128, 64, 8), (128, 256, 64, 8)],
 }
 _SMALL_TILES = {16: [(16, 32, 128, 4)], math.inf: [(64, 64, 64, 4), (128, 128, 32, 8)]}
+# A quantized tile is decoded anew for each tile of rows, so these are tall.
+_ROOMY_QUANTIZED_TILES = {
+    16: [(16, 32, 256, 4), (16, 64, 128, 4)],
+    32: [(32, 32, 256, 4), (32, 64, 128, 4)],
+    64: [(64, 32, 128, 4), (64, 64, 128, 4)],
+    128: [(128, 32, 128, 4), (128, 64, 64, 4), (128, 128, 64, 8)],
+    math.inf: [(128, 64, 64, 4), (128, 128, 64, 8), (256, 128, 64, 8)],
+}
+_SMALL_QUANTIZED_TILES = {16: [(16, 32, 128, 4)], math.inf: [(64, 64, 64, 4), (128, 64, 64, 8)]}
 # For the results on their way out, and for barriers.
 _SPARE_SHARED_BYTES = 34 << 10
 
 
-def product_tiling(chip: Chip, rows: int, x: Tensor, matrix: Tensor, matrices: int = 1) -> ProductTiling:
+def product_tiling(
+    chip: Chip, rows: int, x: Tensor, matrix: WeightSpec, factors: torch.dtype, matrices: int = 1
+) -> ProductTiling:
     """For so many `matrices` like this one, each with so many `rows`."""
     rows = min(rows, 32) if chip.small_tiles else rows
+    quantized = matrix.encoding.groups is not None
     if not chip.capability:
         return ProductTiling(16 if rows <= 16 else 64 if rows <= 64 else 128, 128, 64, 4, 1)
-    if matrix.dtype == torch.float32:
+    if factors == torch.float32:
         return ProductTiling(16 if rows <= 16 else 64, 64, 32, 4 if rows <= 16 else 8, 3)
 
     def loads_per_processor(tile: tuple[int, ...]) -> int:
-        count = matrices * math.ceil(rows / tile[0]) * math.ceil(len(matrix) / tile[1])
+        count = matrices * math.ceil(rows / tile[0]) * math.ceil(matrix.shape[-2] / tile[1])
         return math.ceil(count / chip.processors) * (tile[0] + tile[1])
 
     table = _SMALL_TILES if not chip.roomy else _ROOMY_BUNDLE_TILES if matrices > 1 else _ROOMY_TILES
+    if quantized:
+        table = _ROOMY_QUANTIZED_TILES if chip.roomy else _SMALL_QUANTIZED_TILES
     tiles = next(some for most, some in table.items() if rows <= most)
     tile_rows, outputs, inputs, warps = min(tiles, key=loads_per_processor)
-    stage_bytes = inputs * (tile_rows * x.element_size() + outputs * matrix.element_size())
+    stage_bytes = inputs * (tile_rows * x.element_size() + outputs * matrix.size_bytes / math.prod(matrix.shape))
     # Two small programs fit a processor, so that one loads while the other starts or ends.
     room_bytes = chip.shared_bytes // 2 if chip.roomy and warps == 4 else chip.shared_bytes - _SPARE_SHARED_BYTES
-    stages = min(6, max(2, room_bytes // stage_bytes))
-    return ProductTiling(tile_rows, outputs, inputs, warps, stages, persistent=chip.roomy and warps == 8)
+    decoded_bytes = quantized * inputs * outputs * factors.itemsize
+    stages = min(6, max(2, int((room_bytes - decoded_bytes) / stage_bytes)))
+    return ProductTiling(tile_rows, outputs, inputs, warps, stages, chip.roomy and warps == 8 and not quantized)
 
 
 def attention_tiling(chip: Chip, rows: int, group: int, head_dim: int, precise: bool) -> AttentionTiling:

@@ -30,11 +30,12 @@ _COPY_WORDS, _PICKED_LOGITS = 4096, 4096
 
 class TritonOps:
     def __init__(self, tensors: Tensors, max_rows: int, chip: Chip) -> None:
-        self._chip, self._plain = chip, PlainOps(tensors)
+        self._chip, self._plain, self._packings = chip, PlainOps(tensors), tensors.packings
         self._products = ProductLaunches(tensors, chip, max_rows)
         self._attention = AttentionLaunches(tensors, chip, max_rows)
         by_row, recurrent = RowwiseLaunches(tensors, chip), RecurrenceLaunches(tensors, chip)
         self._single_launches: dict[type[Op], Callable[[Any, Step], Launch]] = {
+            ops.Embed: by_row.quantized_embed,
             ops.Norm: by_row.norm,
             ops.Linear: self._products.linear,
             ops.Route: by_row.route,
@@ -82,6 +83,8 @@ class TritonOps:
         taken_over, listed = {rope for some in ropes.values() for rope in some}, None
         for op in some_ops:
             match op:
+                case ops.Embed() if self._packings[op.table]:
+                    yield self._single_launches[ops.Embed](op, step)
                 # Left to PyTorch on purpose: they are elementwise, so no batch can change their bits.
                 case ops.Embed() | ops.Reorder() | ops.RopeAngles():
                     yield partial(self._plain.run, op, step)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from baton.backends.torch.kernels.activations import activate, activate_gated
 from baton.backends.torch.kernels.chain import let_next_start, wait_for_previous
+from baton.backends.torch.kernels.grouped import decoded_tile
 
 # Programs that run together take a patch this many row tiles high, so that what they read stays in the L2 cache.
 _PATCH_TILES = tl.constexpr(16)
@@ -86,6 +87,27 @@ def _tile(source, stride, first_row, rows, first, INPUTS: tl.constexpr, HEIGHT: 
     return tile
 
 
+@triton.jit
+def _matrix_tile(
+    matrix,
+    stride,
+    first_row,
+    rows,
+    first,
+    INPUTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PACKING: tl.constexpr,
+):
+    if PACKING is None:
+        tile = _tile(matrix, stride, first_row, rows, first, INPUTS, HEIGHT, WIDTH)
+    else:
+        row = tl.arange(0, HEIGHT)
+        starts = matrix + first_row.to(tl.int64) * PACKING.row_words + row * PACKING.row_words
+        tile = decoded_tile(starts, first_row + row < rows, first, INPUTS, WIDTH, PACKING)
+    return tile
+
+
 @triton.jit(do_not_specialize=["rows"])
 def matmul(
     x,
@@ -106,6 +128,8 @@ def matmul(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
+    FACTOR_TYPE: tl.constexpr,
     PERSISTENT: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
@@ -120,8 +144,10 @@ def matmul(
         total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
         for first in range(0, INPUTS, TILE_INPUTS):
             some = _tile(x, x_stride, first_row, rows, first, INPUTS, TILE_ROWS, TILE_INPUTS)
-            factors = _tile(matrix, matrix_stride, first_column, OUTPUTS, first, INPUTS, TILE_OUTPUTS, TILE_INPUTS)
-            total = tl.dot(some.to(factors.dtype), factors.T, total, input_precision="ieee")
+            factors = _matrix_tile(
+                matrix, matrix_stride, first_column, OUTPUTS, first, INPUTS, TILE_OUTPUTS, TILE_INPUTS, PACKING
+            )
+            total = tl.dot(some.to(FACTOR_TYPE), factors.to(FACTOR_TYPE).T, total, input_precision="ieee")
         let_next_start(CHAINED)
         row = first_row + tl.arange(0, TILE_ROWS)
         out_rows = out + row.to(tl.int64) * out_stride
@@ -166,6 +192,8 @@ def bundled_matmul(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
+    FACTOR_TYPE: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     """Over tiles of outputs, and tiles of rows that share a matrix. `matrices` has the rows of all, end to end.
@@ -191,8 +219,10 @@ def bundled_matmul(
         for first in range(0, INPUTS, TILE_INPUTS):
             column = first + tl.arange(0, TILE_INPUTS)[None, :]
             some = tl.load(x_rows[:, None] + column, real[:, None] & (column < INPUTS), 0.0)
-            factors = _tile(matrices, matrix_stride, first_output, end_output, first, INPUTS, TILE_OUTPUTS, TILE_INPUTS)
-            total = tl.dot(some.to(factors.dtype), factors.T, total, input_precision="ieee")
+            factors = _matrix_tile(
+                matrices, matrix_stride, first_output, end_output, first, INPUTS, TILE_OUTPUTS, TILE_INPUTS, PACKING
+            )
+            total = tl.dot(some.to(FACTOR_TYPE), factors.to(FACTOR_TYPE).T, total, input_precision="ieee")
         let_next_start(CHAINED)
         out_rows = out + row.to(tl.int64) * out_stride + part * (OUTPUTS // 2 if GATED else OUTPUTS)
         bias = None if biases is None else biases + matrix * OUTPUTS

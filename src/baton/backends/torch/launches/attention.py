@@ -74,7 +74,7 @@ class AttentionLaunches(Launches):
         every, device = [*tensors.graph.body, *tensors.graph.head], tensors.device
         # Queries and weights are rounded to fp16 unless the whole model is in fp32.
         matrices = (weights_of(op)[0] for op in every if isinstance(op, ops.Linear | ops.BundledLinear))
-        self._precise = all(self._weights[matrix].dtype == torch.float32 for matrix in matrices)
+        self._precise = all(tensors.factor_types[matrix] == torch.float32 for matrix in matrices)
         layers = {_Heads.of(op) for op in every if isinstance(op, AnyAttention)}
         part_floats = max((one.queries * (one.dim + attention_work.PART_EXTRA_FLOATS) for one in layers), default=0)
         self._part_count = min(_PARTS_BYTES // (4 * part_floats), 64 * max_rows) if layers else 0

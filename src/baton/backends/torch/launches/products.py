@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -17,6 +18,7 @@ from baton.backends.torch.tensors import Tensors
 from baton.backends.torch.tiling import Chip, ProductTiling, product_tiling
 
 _LISTED_ROWS = 512
+_TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 class ProductLaunches(Launches):
@@ -29,13 +31,13 @@ class ProductLaunches(Launches):
 
     def linear(self, op: ops.Linear, step: Step) -> Launch:
         x, matrix = self._tensors.rows(op.x, step.rows), self._weights[op.matrix]
-        tiling = product_tiling(self._chip, step.rows, x, matrix)
+        tiling = self._tiling(step.rows, x, op.matrix)
         tiles = cdiv(step.rows, tiling.rows) * cdiv(len(matrix), tiling.outputs)
         return self._chained(
             matmul.matmul,
             (min(tiles, self._chip.processors) if tiling.persistent else tiles,),
             *self._tiled(x, tiling.rows, tiling.inputs),
-            *self._tiled(matrix, tiling.outputs, tiling.inputs),
+            *self._matrix(op.matrix, tiling),
             self._tensors.optional(op.bias),
             *self._strided(step, op.out),
             step.rows,
@@ -65,13 +67,13 @@ class ProductLaunches(Launches):
         return [launch] if step.rows > 1 else []
 
     def bundled_linear(self, op: ops.BundledLinear, step: Step) -> Launch:
-        x, matrices = self._tensors.rows(op.x, step.rows), self._weights[op.matrices]
-        count, outputs, inputs = matrices.shape
+        x = self._tensors.rows(op.x, step.rows)
+        count, outputs, inputs = self._tensors.graph.weights[op.matrices].shape
         parts, listed = op.choices.width if op.choices else count, op.choices is not None and step.rows > 1
         entries, used = step.rows * parts, min(count, step.rows * parts)
         # Experts are not chosen evenly, and one that needs a second tile is read twice.
         usual_rows = min(step.rows, cdiv(3 * entries, 2 * count))
-        tiling = product_tiling(self._chip, usual_rows, x, matrices[0], used)
+        tiling = self._tiling(usual_rows, x, op.matrices, used)
         # The most that any choices make: each matrix in use may end in a tile with one row.
         most_tiles = min(used + (entries - used) // tiling.rows, used * cdiv(step.rows, tiling.rows))
         return self._chained(
@@ -80,7 +82,7 @@ class ProductLaunches(Launches):
             x,
             x.stride(0),
             self._tensors.rows(op.choices, 1) if op.choices and not listed else None,
-            *self._tiled(matrices.view(-1, inputs), tiling.outputs, tiling.inputs),
+            *self._matrix(op.matrices, tiling),
             self._tensors.optional(op.biases),
             *self._strided(step, op.out),
             self._lists if listed else None,
@@ -97,6 +99,14 @@ class ProductLaunches(Launches):
             **self._constants(op.matrices, op.activation, tiling),
         )
 
+    def _tiling(self, rows: int, x: Tensor, matrix: WeightId, matrices: int = 1) -> ProductTiling:
+        spec, factors = self._tensors.graph.weights[matrix], self._tensors.factor_types[matrix]
+        return product_tiling(self._chip, rows, x, spec, factors, matrices)
+
+    def _matrix(self, matrix: WeightId, tiling: ProductTiling) -> tuple[Any, int | None]:
+        rows = self._weights[matrix].flatten(0, -2)
+        return (rows, None) if self._tensors.packings[matrix] else self._tiled(rows, tiling.outputs, tiling.inputs)
+
     def _constants(self, matrix: WeightId, activation: ops.Activation, tiling: ProductTiling) -> dict[str, Any]:
         spec = self._tensors.graph.weights[matrix]
         return {
@@ -107,6 +117,8 @@ class ProductLaunches(Launches):
             "TILE_ROWS": tiling.rows,
             "TILE_OUTPUTS": tiling.outputs,
             "TILE_INPUTS": tiling.inputs,
+            "PACKING": self._tensors.packings[matrix],
+            "FACTOR_TYPE": _TRITON_TYPES[self._tensors.factor_types[matrix]],
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
         }

@@ -4,13 +4,30 @@ from triton import cdiv, next_power_of_2
 
 from baton.backends import graph as ops
 from baton.backends.torch.inputs import Step
-from baton.backends.torch.kernels import experts, rowwise
+from baton.backends.torch.kernels import experts, grouped, rowwise
 from baton.backends.torch.launches.launch import Launch, Launches
 
 _COLUMNS = 1024
+_EMBEDDED_ROWS, _EMBEDDED_COLUMNS = 16, 256
 
 
 class RowwiseLaunches(Launches):
+    def quantized_embed(self, op: ops.Embed, step: Step) -> Launch:
+        return self._chained(
+            grouped.embed,
+            (cdiv(step.rows, _EMBEDDED_ROWS), cdiv(op.out.width, _EMBEDDED_COLUMNS)),
+            step.positions if op.by_position else step.tokens,
+            self._weights[op.table],
+            *self._strided(step, op.out),
+            step.rows,
+            op.scale,
+            WIDTH=op.out.width,
+            PACKING=self._tensors.packings[op.table],
+            ACCUMULATE=op.accumulate,
+            BLOCK_ROWS=_EMBEDDED_ROWS,
+            BLOCK=_EMBEDDED_COLUMNS,
+        )
+
     def norm(self, op: ops.Norm, step: Step) -> Launch:
         block = next_power_of_2(op.group_width)
         return self._chained(
