@@ -28,19 +28,14 @@ CASES = [
     ("deepseek-v3", "bfloat16", HOPPER, ("attend", "stage_tokens", "route", "list_rows", "bundled_matmul")),
     ("gemma4-e2b", "bfloat16", HOPPER, ("attend", "elementwise")),
     ("qwen3.5-35b-a3b", "bfloat16", SMALL, ("delta_rule", "weighted_sum", "bundled_matmul")),
-    ("llama-8b", "two levels", HOPPER, ("matmul", "embed")),
-    ("llama-8b", "six bits", SMALL, ("matmul",)),
-    ("qwen3-30b-a3b", "fp8", HOPPER, ("bundled_matmul",)),
+    ("qwen3-30b-a3b", "two levels", HOPPER, (*PRODUCTS, "embed")),
 ]
 # Every kernel of every real shape on both chips. It is too slow for the suite.
 if os.environ.get("DRY_GPU") == "all":
     CASES += [(shape, "bfloat16", chip, ("all",)) for shape in SHAPES if "toy" not in shape for chip in (HOPPER, SMALL)]
-    CASES += [
-        (shape, layout, chip, (*PRODUCTS, "embed"))
-        for shape in ["deepseek-v3", "gpt-oss-20b"]
-        for layout in LAYOUTS
-        for chip in (HOPPER, SMALL)
-    ]
+if os.environ.get("DRY_GPU") == "quantized":
+    NAMES = {"llama-8b": ("matmul", "embed"), "qwen3-30b-a3b": PRODUCTS, "gpt-oss-20b": PRODUCTS}
+    CASES += [(shape, layout, chip, NAMES[shape]) for shape in NAMES for layout in LAYOUTS for chip in (HOPPER, SMALL)]
 
 
 @pytest.fixture(scope="module")

@@ -121,6 +121,8 @@ class ProductLaunches(Launches):
             "FACTOR_TYPE": _TRITON_TYPES[self._tensors.factor_types[matrix]],
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
+            # Left to itself, the assembler spills to make room for more programs than shared memory has room for.
+            "maxnreg": 255 if spec.encoding.groups else None,
         }
 
     def _tiled(self, tensor: Tensor, *tile: int) -> tuple[Any, int | None]:
