@@ -9,11 +9,11 @@ import math
 import numpy as np
 
 from baton.backends.encoding import Encoding
+from baton.backends.floats import Array, convert
 from baton.backends.graph import Elementwise, Embed, Graph, Linear, Norm, Route
 from baton.backends.grouped import levels, record_type
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
-from baton.backends.weight import Array, convert
 
 _KINDS_OF_TOKEN = 2048
 # Real tokens favour the same experts. With this much of their variance in common, random ones touch as many as the

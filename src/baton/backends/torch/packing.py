@@ -50,7 +50,7 @@ def packing_of(spec: WeightSpec) -> Packing | None:
         groups.scale_type,
         groups.block_inputs,
         groups.group_inputs,
-        *(start.get(name, 0) for name in ("high_bits", "scales", "offsets", "multipliers", "zeros")),
+        **{name: start.get(name, 0) for name in ("high_bits", "scales", "offsets", "multipliers", "zeros")},
         row_words=end + -end % 4,
     )
 
