@@ -94,12 +94,12 @@ def _pick_bytes(low, high, picks):
 
 
 @triton.jit
-def _looked_up(words, LEVELS: tl.constexpr):
+def _looked_up(words, PACKING: tl.constexpr):
     """Words of four-bit codes become twice as many words of their levels, as if those had been stored."""
     codes = words >> _places(2, 16)
     zero = tl.zeros_like(codes)
-    low = _pick_bytes(zero + LEVELS[0], zero + LEVELS[1], codes & 0x7777)
-    high = _pick_bytes(zero + LEVELS[2], zero + LEVELS[3], codes & 0x7777)
+    low = _pick_bytes(zero + PACKING.levels[0], zero + PACKING.levels[1], codes & 0x7777)
+    high = _pick_bytes(zero + PACKING.levels[2], zero + PACKING.levels[3], codes & 0x7777)
     return tl.reshape(_pick_bytes(low, high, codes >> 1 & 0x4444 | 0x3210), [words.shape[0], 2 * words.shape[1], 1])
 
 
@@ -110,7 +110,7 @@ def _levels(rows, real, first, INPUTS: tl.constexpr, WIDTH: tl.constexpr, PACKIN
     if PACKING.e4m3:
         levels = _e4m3(words, WIDTH)
     elif len(PACKING.levels) > 0:
-        levels = _integers(_looked_up(words, PACKING.levels), WIDTH, 8, 128)
+        levels = _integers(_looked_up(words, PACKING), WIDTH, 8, 128)
     else:
         levels = _integers(words, WIDTH, LOW, PACKING.center)
     if PACKING.high_bits:

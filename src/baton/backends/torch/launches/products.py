@@ -94,8 +94,6 @@ class ProductLaunches(Launches):
             PARTS=parts,
             SHARED_INPUT=op.x.width == inputs,
             BLOCK_COUNT=next_power_of_2(count),
-            # Or the assembler may spill to fit more small programs on a processor than its shared memory holds.
-            maxnreg=255 if tiling.warps == 4 else None,
             **self._constants(op.matrices, op.activation, tiling),
         )
 
@@ -121,8 +119,8 @@ class ProductLaunches(Launches):
             "FACTOR_TYPE": _TRITON_TYPES[self._tensors.factor_types[matrix]],
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
-            # Left to itself, the assembler spills to make room for more programs than shared memory has room for.
-            "maxnreg": 255 if spec.encoding.groups else None,
+            # Or the assembler may spill to fit more programs on a processor than its shared memory holds.
+            "maxnreg": 255 if spec.encoding.groups or (len(spec.shape) == 3 and tiling.warps == 4) else None,
         }
 
     def _tiled(self, tensor: Tensor, *tile: int) -> tuple[Any, int | None]:
