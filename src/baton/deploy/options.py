@@ -65,7 +65,9 @@ class Options:
     )
     chat_template: str | None = _option(None, str, "a Jinja chat template, or a file with one", shared=_SERVER)
     threads: int | None = _option(None, int, "threads per worker (default: its share of the cores)", most=1024)
-    max_model_len: int | None = _option(None, int, "tokens of prompt plus output (default: the model's own)", least=2)
+    max_model_len: int | None = _option(
+        None, int, "tokens of prompt plus output (default: the model's own; with LongRoPE its short one)", least=2
+    )
     max_num_seqs: int | None = _option(None, int, "sequences that a worker runs at once (default: 64; 256 on a GPU)")
     max_num_batched_tokens: int | None = _option(
         None, int, "tokens in one step (default: 128; more with experts; 2048 on a GPU)"
