@@ -10,7 +10,7 @@ from baton.core.state import StateSpec
 from baton.deploy import host
 from baton.deploy.fitting import fitted_pools
 from baton.deploy.options import Options
-from baton.deploy.sizing import GPU_MEMORY, gpu_model_bytes, share_cores, size_all_pools, size_pools
+from baton.deploy.sizing import GPU_MEMORY, cpu_step_bytes, gpu_model_bytes, share_cores, size_all_pools, size_pools
 from baton.models.loader import load_model
 from support.checkpoints import edit_json
 
@@ -88,8 +88,8 @@ def test_a_refusal_names_the_mildest_flag_that_would_do_and_the_size_that_it_giv
     edit_json((folder := copy_of("llama")) / "config.json", **sizes)
     plain, smaller = (load_model(str(folder), None, one, weights=False).graph for one in (None, quantization))
     backend, demands = choose_backend("cpu", "native"), [(Options(), 2048)]
-    size_bytes = backend.layout(smaller).total_bytes
-    monkeypatch.setattr(host, "available_memory_bytes", lambda: size_bytes + 130 * MIB)
+    size_bytes, step_bytes = backend.layout(smaller).total_bytes, cpu_step_bytes(smaller, Options())
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: size_bytes + step_bytes + 130 * MIB)
     assert fitted_pools(smaller, backend, demands, 1)
     with pytest.raises(
         StartupError, match=rf"would fit with --quantization {quantization} \({size_bytes / MIB:.1f} MiB"
@@ -117,3 +117,11 @@ def test_workers_get_cores_of_their_own_when_there_are_enough():
     assert share_cores([4, 4], cores, math.inf) == [(4, []), (4, [])]
     assert share_cores([None], cores, 2.5) == [(2, [])]
     assert share_cores([None] * 6, cores, math.inf) == [(1, [])] * 6
+
+
+def test_a_step_whose_activations_do_not_fit_the_host_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("baton.deploy.host.available_memory_bytes", lambda: 300 * MIB)
+    graph, backend = load_model(str(tiny("granitemoe"))).graph, choose_backend("cpu", "native")
+    assert size_all_pools(graph.state_spec(16), [(Options(), 2048)], graph, backend, 1)
+    with pytest.raises(StartupError, match="the model needs"):
+        size_all_pools(graph.state_spec(16), [(Options(max_num_batched_tokens=100_000), 2048)], graph, backend, 1)

@@ -133,6 +133,8 @@ _FACTORS = {key: value for key, value in CONFIGS["phi3-longrope"][1]["rope_param
         ("nemotron_h", ["layers_block_type"], {"hybrid_override_pattern": "ME*-"}),
         ("nemotron_h", ["n_groups"], {"layers_block_type": ["mamba", "moe", "attention", "mlp"], "mamba_n_groups": 2}),
         ("lfm2", ["layer_types", "intermediate_size"], {"full_attn_idxs": [1], "block_ff_dim": 140}),
+        ("gpt2", [], {"tie_word_embeddings": None}),
+        ("gemma3", [], {"tie_word_embeddings": None}),
         ("lfm2", [], {"tie_word_embeddings": False, "tie_embedding": True}),
         (
             "phi3-longrope",

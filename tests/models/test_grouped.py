@@ -16,8 +16,8 @@ from baton.models.blocks.base import ModelBlocks
 from baton.models.checkpoints.safetensors import Safetensors
 from baton.models.checkpoints.safetensors_files import read_config
 from baton.models.families.known import family_of
-from baton.models.loader import Model
-from support.checkpoints import CONFIGS
+from baton.models.loader import Model, load_model
+from support.checkpoints import CONFIGS, edit_json
 from support.engines import random_prompt
 from support.executors import score
 from support.scheduling import BEST_KERNELS
@@ -59,8 +59,8 @@ class Rounded(Safetensors):
         return Weight.constant(grouped.read("float32")) if self.decoded else grouped
 
 
-def build(folder, **options):
-    checkpoint, builder = Rounded(folder, **options), GraphBuilder()
+def build(folder, quantization=None, **options):
+    checkpoint, builder = Rounded(folder, **options), GraphBuilder(quantization=quantization)
     graph = builder.finish(family_of(checkpoint.config)(ModelBlocks(checkpoint, builder)))
     return Model(folder, graph, graph.body, builder.weights, None, frozenset(), {})
 
@@ -101,3 +101,20 @@ def test_matrices_that_differ_in_encoding_or_order_give_the_decoded_answer(tiny,
     tokens = random_prompt(40)
     scores = score(BEST_KERNELS, in_fp32(grouped), tokens)
     np.testing.assert_allclose(scores, score(BEST_KERNELS, decoded, tokens), rtol=0, atol=0.002)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_nothing_is_quantized_twice(tiny, mixed):
+    plain, flagged = (build(tiny("deepseek_v3"), flag, mixed=mixed, decoded=False).graph for flag in (None, "int4"))
+    assert all(flagged.weights[index].encoding == FLOAT32 for index in latent_bundles(flagged)[0])
+    assert mixed or flagged.weights == plain.weights
+
+
+def test_no_flag_takes_bits_from_a_router_and_float32_reaches_it(copy_of):
+    edit_json((folder := copy_of("granitemoe")) / "config.json", dtype="bfloat16")
+
+    def encodings(*flags):
+        return {one.encoding.name for one in load_model(str(folder), *flags, weights=False).graph.weights}
+
+    assert encodings("float32") == {"float32"}
+    assert "bfloat16" in encodings("float16", "int8")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import astuple
 
-from baton.backends.graph import Op, Rows
+from baton.backends.graph import Graph, Op, Rows
 
 Form = TypeVar("Form", bound=Hashable)
 Buffer = TypeVar("Buffer")
@@ -33,3 +33,10 @@ def allocate_buffers(
             if last_use[buffer] == index:
                 spare[forms[buffer]].append(arrays[buffer])
     return arrays
+
+
+def row_floats(graph: Graph) -> int:
+    """What each row of a step takes in the body's buffers. Experts and latent attention make it many."""
+    widths: list[int] = []
+    allocate_buffers(graph.body, graph.buffer_widths, widths.append, [graph.hidden])
+    return sum(widths)

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from baton.backends import graph as ops
-from baton.backends.encoding import ENCODINGS, FLOAT32, INT8, DType
+from baton.backends.encoding import DECODED, ENCODINGS, FLOAT32, INT8, DType, Encoding
 from baton.backends.graph import Activation, Graph, Op, Rows, Scoring, Use, WeightId, WeightSpec
 from baton.backends.quantize import GROUPED_INT8, INT4, quantized
 from baton.backends.state import LayerState, StateBytes, declare_state
@@ -87,7 +87,7 @@ class GraphBuilder:
         as_stored: bool = False,
         add_to: Rows | None = None,
     ) -> Rows:
-        """`as_stored` keeps the matrix's own encoding. It is for small ones that decide much, such as a router's."""
+        """`as_stored` lets no flag take bits from the matrix. It is for small ones that decide much, as routers do."""
         if gated and matrix.unlike_parts:
             assert activation != "clamped_swiglu", "its gate and up rows come in one tensor"
             gate, up = self.linear(x, matrix, bias, as_stored=as_stored).split(*[matrix.shape[0] // 2] * 2)
@@ -245,20 +245,31 @@ class GraphBuilder:
         if weight not in self._ids:
             self._ids[weight] = WeightId(len(self.weights))
             self.weights.append(weight)
-            own = weight.encoding if weight.encoding.groups else self._matrix_encoding or weight.encoding
-            encoding = FLOAT32 if use == "plain" else own
-            self._specs.append(WeightSpec(weight.shape, encoding, use))
+            self._specs.append(WeightSpec(weight.shape, self._encoding_for(weight, use), use))
         return self._ids[weight]
 
     def _product_id(self, matrix: Weight, gated: bool, as_stored: bool = False) -> WeightId:
+        """A table that turns out to be multiplied too becomes a matrix."""
         use: Use = "gated" if gated else "matrix"
-        index = self._id(matrix, use)
-        encoding = matrix.encoding if as_stored else self._specs[index].encoding
-        if self._quantization and not (as_stored or encoding.groups):
-            encoding = self._quantization[self._selection is not None]
-            self.weights[index] = quantized(matrix, encoding) if encoding.groups else matrix
+        index, encoding = self._id(matrix, use), self._encoding_for(matrix, use, as_stored)
+        if encoding.groups and not matrix.encoding.groups:
+            self.weights[index] = quantized(matrix, encoding)
         self._specs[index] = WeightSpec(matrix.shape, encoding, use)
         return index
+
+    def _encoding_for(self, weight: Weight, use: Use, as_stored: bool = False) -> Encoding:
+        if use == "plain":
+            return FLOAT32
+        if weight.encoding.groups:
+            return weight.encoding
+        stored = ENCODINGS[weight.encoding.dtype]
+        asked = self._matrix_encoding or stored
+        if as_stored:
+            return max(stored, asked, key=lambda one: one.bits)
+        if self._quantization and use != "table" and weight.encoding != DECODED:
+            in_layers, in_head = self._quantization
+            return in_head if self._selection else in_layers
+        return asked
 
     def _optional_id(self, weight: Weight | None) -> WeightId | None:
         return None if weight is None else self._id(weight)

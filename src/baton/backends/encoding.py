@@ -55,4 +55,6 @@ FLOAT16 = Encoding("float16", 16, "float16")
 BFLOAT16 = Encoding("bfloat16", 16, "bfloat16")
 # Groups of 64 inputs go through a Hadamard transform and share a bf16 scale.
 INT8 = Encoding("int8", 8, "float32")
+# Of values that were quantized and had to be decoded. They are kept as fp32 would be, but not quantized again.
+DECODED = Encoding("decoded", 32, "float32")
 ENCODINGS = {encoding.name: encoding for encoding in (FLOAT32, FLOAT16, BFLOAT16, INT8)}

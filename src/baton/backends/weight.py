@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from baton.backends.encoding import ENCODINGS, FLOAT32, DType, Encoding
+from baton.backends.encoding import DECODED, FLOAT32, DType, Encoding
 from baton.backends.floats import Array as Array
 from baton.backends.floats import convert
 from baton.backends.grouped import decode
@@ -49,8 +49,9 @@ class Weight:
         shape = length, *parts[0].shape[1:]
         if len(runs) == 1:
             return replace(parts[0], shape=shape, source=source)
-        quantized = any(part.encoding.groups for part in parts)
-        return Weight(shape, FLOAT32, source, unlike_parts=tuple(map(Weight.stack, runs)) if quantized else ())
+        if not any(part.encoding.groups or part.encoding == DECODED for part in parts):
+            return Weight(shape, FLOAT32, source)
+        return Weight(shape, DECODED, source, unlike_parts=tuple(map(Weight.stack, runs)))
 
     @staticmethod
     def bundle(parts: Sequence[Weight]) -> Weight:
@@ -77,12 +78,12 @@ class Weight:
 
     def rearranged(self, function: Callable[[Array], Array], shape: tuple[int, ...] | None = None) -> Weight:
         """For a `function` that only moves or picks values. They keep their encoding, unless it is grouped."""
-        encoding = ENCODINGS[self.encoding.dtype]
+        encoding = DECODED if self.encoding.groups else self.encoding
         return Weight(shape or self.shape, encoding, lambda some: function(self.read(encoding.dtype))[some])
 
     def rearranged_within(self, function: Callable[[Array], Array], shape: tuple[int, ...] | None = None) -> Weight:
         """The same for a `function` that leaves the first axis alone. It is given only a range of that."""
-        encoding = ENCODINGS[self.encoding.dtype]
+        encoding = DECODED if self.encoding.groups else self.encoding
         return Weight(shape or self.shape, encoding, lambda some: function(self.read(encoding.dtype, some)))
 
     def transposed(self) -> Weight:

@@ -13,7 +13,6 @@ from baton.backends.graph import Graph
 from baton.backends.memory import SharedMemory
 from baton.backends.state import page_fingerprint
 from baton.core.errors import StartupError
-from baton.core.experts import Sparsity
 from baton.core.sizes import describe_bytes
 from baton.core.state import Kind
 from baton.deploy import host
@@ -23,7 +22,7 @@ from baton.deploy.options import Options
 from baton.deploy.pools import POOL_NAMES
 from baton.deploy.progress import loading_progress
 from baton.deploy.setup import Wiring, WorkerSetup
-from baton.deploy.sizing import context_tokens, share_cores, with_room_for
+from baton.deploy.sizing import context_tokens, share_cores, sparsity_of, with_room_for
 from baton.models.loader import Model, load_model
 from baton.protocol.control import Role
 from baton.protocol.messages import Fingerprint
@@ -147,12 +146,6 @@ def worker_config(
         sparsity=sparsity,
         speculative_tokens=options.speculative_tokens,
     )
-
-
-def sparsity_of(graph: Graph) -> Sparsity:
-    products = list(graph.products([*graph.body, *graph.head]))
-    all_bytes, row_bytes = sum(one.spec.size_bytes for one in products), sum(one.read_bytes(1) for one in products)
-    return Sparsity(min(one.used / one.matrices for one in products), all_bytes / row_bytes)
 
 
 def _fingerprint(model: Model, weights_digest: str, page_tokens: int, backend: Backend) -> Fingerprint:

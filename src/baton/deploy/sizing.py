@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from baton.backends.buffers import row_floats
 from baton.backends.choose import AnyBackend
 from baton.backends.graph import Graph
 from baton.backends.torch.backend import TorchBackend
 from baton.core.errors import StartupError
+from baton.core.experts import Sparsity
 from baton.core.sizes import describe_bytes
 from baton.core.state import Kind, StateSpec
 from baton.deploy import host
@@ -53,6 +55,17 @@ def context_tokens(options: Options, model_limit: int | None) -> int:
     return options.max_model_len or model_limit or DEFAULT_CONTEXT_TOKENS
 
 
+def sparsity_of(graph: Graph) -> Sparsity:
+    products = list(graph.products([*graph.body, *graph.head]))
+    all_bytes, row_bytes = sum(one.spec.size_bytes for one in products), sum(one.read_bytes(1) for one in products)
+    return Sparsity(min(one.used / one.matrices for one in products), all_bytes / row_bytes)
+
+
+def cpu_step_bytes(graph: Graph, options: Options) -> int:
+    """The activations of a worker's largest step."""
+    return 4 * row_floats(graph) * options.limits(False, sparsity_of(graph).chosen_share).max_num_batched_tokens
+
+
 def gpu_model_bytes(graph: Graph, options: Options) -> int:
     """A worker's copy of the weights, and the activations of its largest step."""
     backend, step_tokens = TorchBackend("triton"), options.limits(on_gpu=True).max_num_batched_tokens
@@ -84,6 +97,7 @@ def size_all_pools(
     host_bytes, gpus = backend.host_weight_bytes(graph, len(demands)), len(backend.gpus)
     if not gpus:
         memory = HOST_MEMORY._replace(cache_share=HOST_MEMORY.cache_share * host_share)
+        host_bytes += sum(cpu_step_bytes(graph, options) for options, _ in demands)
         return size_pools(spec, demands, host_bytes, host.available_memory_bytes(), memory)
     # The host keeps a copy, from which a restarted worker loads.
     size_pools(spec, [], host_bytes, host.available_memory_bytes())

@@ -14,6 +14,7 @@ from baton.core.errors import StartupError
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 _MOST_LAYERS = 4096
+_NULL_IS_ABSENT = "tie_word_embeddings", "head_dim"
 # The kernels count positions in 32 bits.
 MOST_TOKENS = 2**30
 
@@ -84,9 +85,9 @@ class Config:
         return Config(self.get(name, dict[str, Any], {}), f"{self._source}: {name}")
 
     def with_defaults(self, **defaults: Any) -> Config:
-        """A null often means something else than the default, so it stays, except in place of a section."""
-        sections = {name: one for name, one in defaults.items() if isinstance(one, dict) and self.is_null(name)}
-        return Config({**defaults, **self.fields, **sections}, self._source)
+        """A null often means something else than the default, so it stays, except where it can mean nothing else."""
+        filled = {name: one for name, one in defaults.items() if isinstance(one, dict) or name in _NULL_IS_ABSENT}
+        return Config({**defaults, **self.fields} | {n: filled[n] for n in filled if self.is_null(n)}, self._source)
 
     def replacing(self, **changes: Any) -> Config:
         return Config({**self.fields, **changes}, self._source)

@@ -38,6 +38,12 @@ def _view(buffers: Buffers, rows: Rows) -> Array:
     return buffers[rows.buffer][:, rows.column : rows.column + rows.width]
 
 
+def _carried(graph: Graph, before: list[Op], after: list[Op]) -> list[Rows]:
+    """The whole buffers that pass from one part of the body to the other, or to the head."""
+    passing = {graph.hidden.buffer}.union(*map(buffers_of, after)) & set[int]().union(*map(buffers_of, before))
+    return [Rows(buffer, 0, graph.buffer_widths[buffer]) for buffer in sorted(passing)]
+
+
 class CpuExecutor:
     """Only the ops up to the last that stores state run on every row. The others join the head."""
 
@@ -54,12 +60,11 @@ class CpuExecutor:
             self.pools[kind] = self.pages[kind].bytes[:size_bytes].reshape(-1, unit_bytes)
         body, widths = graph.storing_body, graph.buffer_widths
         rest = graph.body[len(body) :]
-        read_later = {graph.hidden.buffer}.union(*map(buffers_of, rest))
-        carried = sorted(read_later & {buffer for op in body for buffer in buffers_of(op)})
-        self._carried = [Rows(buffer, 0, widths[buffer]) for buffer in carried]
+        self._carried = _carried(graph, body, rest)
         self._buffers = allocate_buffers(body, widths, partial(_aligned_rows, self._max_rows), self._carried)
         ends = [*self._carried, graph.hidden, graph.selected, graph.logits]
         self._head_buffers = allocate_buffers(rest + graph.head, widths, partial(_aligned_rows, _HEAD_ROWS), ends)
+        # The rows are selected already.
         self._head_buffers[graph.selected.buffer] = _view(self._head_buffers, graph.hidden)
         self._body, self._head = self.program(body), self.program(rest + graph.head, self._head_buffers)
         self._logits = _view(self._head_buffers, graph.logits)

@@ -203,29 +203,26 @@ inline void attend(const Attending& op, const Batch& batch, ThreadPool& pool) {
   });
 }
 
+// The fields that both kinds have under one name.
+inline Attending attending(const auto& op) {
+  Attending all{};
+  all.q = op.q, all.out = op.out, all.state = op.state, all.page_tokens = op.page_tokens;
+  all.scale = op.scale, all.scale_growth = op.scale_growth, all.growth_tokens = op.growth_tokens;
+  return all;
+}
+
 inline void compute(const Attention& op, const Batch& batch, ThreadPool& pool) {
-  attend({op.q,
-          {},
-          op.k,
-          op.v,
-          op.out,
-          op.state,
-          op.sinks,
-          op.head_dim,
-          op.head_dim,
-          op.kv_heads,
-          op.page_tokens,
-          op.window_tokens,
-          op.scale,
-          op.scale_growth,
-          op.growth_tokens},
-         batch, pool);
+  Attending all = attending(op);
+  all.k = op.k, all.v = op.v, all.sinks = op.sinks, all.window_tokens = op.window_tokens;
+  all.kv_heads = op.kv_heads, all.key_dim = all.value_dim = op.head_dim;
+  attend(all, batch, pool);
 }
 
 inline void compute(const LatentAttention& op, const Batch& batch, ThreadPool& pool) {
-  attend({op.q, op.q_rope, op.k_rope, op.latent, op.out, op.state, nullptr, op.latent.width,
-          op.latent.width + op.k_rope.width, 1, op.page_tokens, 0, op.scale, op.scale_growth, op.growth_tokens},
-         batch, pool);
+  Attending all = attending(op);
+  all.q_rope = op.q_rope, all.k = op.k_rope, all.v = op.latent;
+  all.kv_heads = 1, all.value_dim = op.latent.width, all.key_dim = op.latent.width + op.k_rope.width;
+  attend(all, batch, pool);
 }
 
 }  // namespace baton::BATON_ISA
