@@ -18,6 +18,7 @@ from baton.core.errors import BatonError, StartupError
 from baton.deploy.options import Options
 from baton.deploy.setup import Wiring
 from baton.engine.cluster import ClusterEngine
+from baton.models.hub import from_anywhere
 from baton.node.hide_torch import hide_torch
 from baton.node.remote import RemoteWorker
 from baton.protocol.control import Role
@@ -66,8 +67,9 @@ class RayEngine(ClusterEngine):
         decoding = next(own for _, role, own in options.workers() if role != "prefill")
         super().__init__(model, decoding, wiring.secret, model_name)
         # Each node finds the model by itself, and may have another working folder.
-        self._model = os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(model)) else model
-        self._options, self._wiring = options, wiring
+        self._model = from_anywhere(model)
+        self._options = dataclasses.replace(options, tokenizer=options.tokenizer and from_anywhere(options.tokenizer))
+        self._wiring = wiring
         self._actors: dict[str, Any] = {}
         self._needs: list[str] = []
         try:

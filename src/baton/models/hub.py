@@ -46,9 +46,20 @@ def find_tokenizer(name: str, revision: str | None = None) -> Path | Header:
     return _find(name, revision, _Checks(), False, "tokenizer_config.json")
 
 
+def from_anywhere(model: str) -> str:
+    """For a process that has another working folder."""
+    name, choice = _name_and_choice(model)
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) + (choice and f":{choice}") if os.path.exists(path) else model
+
+
+def _name_and_choice(model: str) -> tuple[str, str]:
+    # os.path, unlike Path's own methods, says no to a name that cannot exist instead of raising.
+    return (model, "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")[::2]
+
+
 def _find(model: str, revision: str | None, checks: _Checks, weights: bool, first_file: str) -> Path | Header:
-    # These, unlike Path's own methods, say no to a name that cannot exist instead of raising.
-    name, _, choice = (model, "", "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")
+    name, choice = _name_and_choice(model)
     if os.path.exists(path := os.path.expanduser(name)):
         if revision:
             kind = "folder" if os.path.isdir(path) else "file"

@@ -11,6 +11,7 @@ import pytest
 from baton import LLM, StartupError
 from baton.deploy import host
 from baton.models.checkpoints.gguf.files import choose_parts
+from baton.models.hub import find_tokenizer, from_anywhere
 from baton.models.loader import load_model
 from support.checkpoints import contents, refusal
 from support.engines import BATON, Command, Server, wait_until
@@ -83,6 +84,21 @@ def test_files_on_a_disk(published, write_llama, tmp_path):
     assert f"{second}: it is part 1 of 2, not 2 of 2" in refusal(first)
     second.unlink()
     assert f"{second} is missing" in refusal(first)
+
+
+def test_a_ray_actor_gets_names_that_hold_in_any_folder(published, monkeypatch):
+    monkeypatch.chdir(published)
+    assert from_anywhere("m-Q8_0.gguf") == f"{published}/m-Q8_0.gguf"
+    assert from_anywhere(".:Q4_0") == f"{published}:Q4_0"
+    assert from_anywhere(f"{REPOSITORY}:Q4_0") == f"{REPOSITORY}:Q4_0"
+
+
+def test_a_tokenizer_on_the_hub_needs_no_model_beside_it(hub, copy_of):
+    folder = copy_of("llama")
+    for name in "config.json", "model.safetensors", "generation_config.json":
+        (folder / name).unlink()
+    hub.publish("some/tokenizer", folder)
+    assert (find_tokenizer("some/tokenizer") / "tokenizer.json").read_text() == (folder / "tokenizer.json").read_text()
 
 
 @pytest.mark.parametrize("has_config", [False, True])

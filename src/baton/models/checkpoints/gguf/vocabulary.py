@@ -11,6 +11,8 @@ from baton.models.checkpoints.gguf.splitting import SPLITTINGS
 from baton.models.config import Config
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+# SentencePiece's own limit. Finding a piece's merges takes the square of its length.
+_LONGEST_PIECE = 512
 _SPACE = "\u2581"
 # A file has room for only three stop tokens, and often names one. So llama.cpp knows these by their text.
 _STOPS = {
@@ -155,12 +157,12 @@ def _implied_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     if len(scores) < len(vocabulary.tokens):
         raise _unknown(vocabulary.keys, "some tokens have no score in tokenizer.ggml.scores")
     normal = {text: scores[token] for token, text in enumerate(vocabulary.tokens) if vocabulary.kinds[token] == _NORMAL}
-    lengths = sorted({len(text) for text in normal}, reverse=True)
-    cuts = {length: [cut for cut in lengths if cut < length] for length in lengths}
+    if max(map(len, normal), default=0) > _LONGEST_PIECE:
+        raise _unknown(vocabulary.keys, f"it has a token of more than {_LONGEST_PIECE} characters")
     return [
         (text[:cut], text[cut:])
         for text in sorted(normal, key=normal.__getitem__, reverse=True)
-        for cut in cuts[len(text)]
+        for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in normal and text[cut:] in normal
     ]
 
