@@ -1,6 +1,7 @@
 """Responses: JSON, errors, and those that notice a hang-up."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -9,6 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from baton.api.errors import describe
 from baton.api.writer import Json, Writer
+
+_STREAM_HEADERS = (b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -30,9 +33,11 @@ async def hang_up(receive: Receive) -> None:
 class GeneratedResponse(Response):
     """Ends the generation when the response ends, also if that is because the client hung up."""
 
-    def __init__(self, writer: Writer, *, streamed: bool, last_fields: Callable[[], Json] = dict) -> None:
-        """`last_fields` is called when a whole reply is ready."""
-        self._writer, self._last_fields = writer, last_fields
+    def __init__(
+        self, writer: Writer, *, streamed: bool, last_fields: Callable[[], Json] = dict, keep_alive_s: float = 0
+    ) -> None:
+        """`last_fields` is called when a whole reply is ready. `keep_alive_s` of 0 lets a stream stay silent."""
+        self._writer, self._last_fields, self._keep_alive_s = writer, last_fields, keep_alive_s
         self._respond = self._stream if streamed else self._whole
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,21 +57,48 @@ class GeneratedResponse(Response):
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        last = b"" if self._writer.names_events else b"data: [DONE]\n\n"
+        writer, stream = self._writer, _EventStream(send, self._writer.names_events)
+        await stream.begin()
+        last = b"" if writer.names_events else b"data: [DONE]\n\n"
+        keeping_alive = asyncio.create_task(stream.keep_alive(self._keep_alive_s, writer.keep_alive_event))
         try:
-            async for event in self._writer.events():
-                await send({"type": "http.response.body", "body": self._encode(event), "more_body": True})
+            async for event in writer.events():
+                await stream.send(event)
         except Exception as error:
-            last = self._encode(self._writer.error_event(describe(error))) + last
+            last = _encode(writer.error_event(describe(error)), writer.names_events) + last
+        finally:
+            keeping_alive.cancel()
         await send({"type": "http.response.body", "body": last})
 
-    def _encode(self, event: Json) -> bytes:
-        data = msgspec.json.encode(event)
-        # JSON may leave these bare, but clients that split lines the Unicode way would cut the event at them.
-        if not data.isascii():
-            for separator in "\x85\u2028\u2029":
-                data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-        name = b"event: %s\n" % event["type"].encode() if self._writer.names_events else b""
-        return b"%sdata: %s\n\n" % (name, data)
+
+class _EventStream:
+    def __init__(self, send: Send, names_events: bool) -> None:
+        self._send, self._names_events = send, names_events
+        # Events may be numbered, so none may pass one that waits for a slow reader.
+        self._turn = asyncio.Lock()
+        self._last_sent_s = time.monotonic()
+
+    async def begin(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def send(self, event: Json | None) -> None:
+        """None stands for a comment, which clients pass over."""
+        data = b": keep-alive\n\n" if event is None else _encode(event, self._names_events)
+        async with self._turn:
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self._last_sent_s = time.monotonic()
+
+    async def keep_alive(self, interval_s: float, new_event: Callable[[], Json | None]) -> None:
+        while interval_s:
+            await asyncio.sleep(self._last_sent_s + interval_s - time.monotonic())
+            if time.monotonic() >= self._last_sent_s + interval_s:
+                await self.send(new_event())
+
+
+def _encode(event: Json, named: bool) -> bytes:
+    data = msgspec.json.encode(event)
+    # JSON may leave these bare, but clients that split lines the Unicode way would cut the event at them.
+    if not data.isascii():
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"%sdata: %s\n\n" % (b"event: %s\n" % event["type"].encode() if named else b"", data)

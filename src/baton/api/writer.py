@@ -38,6 +38,10 @@ class Writer:
     def error_event(self, problem: Problem) -> Json:
         raise NotImplementedError
 
+    def keep_alive_event(self) -> Json | None:
+        """What a silent stream sends. With None, it sends a comment."""
+        return None
+
 
 @dataclass
 class Block:

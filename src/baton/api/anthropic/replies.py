@@ -37,6 +37,9 @@ class MessagesWriter(Writer):
     def error_event(self, problem: Problem) -> Json:
         return problem.for_anthropic()
 
+    def keep_alive_event(self) -> Json:
+        return {"type": "ping"}
+
     def _message(self, content: list[Json]) -> Json:
         header = {"id": f"msg_{self._uid}", "type": "message", "role": "assistant", "model": self._model}
         return {**header, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}

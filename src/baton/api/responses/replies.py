@@ -42,6 +42,10 @@ class ResponsesWriter(Writer):
         nested = problem.for_openai()
         return {**nested["error"], **nested, "type": "error", "sequence_number": next(self._numbers)}
 
+    def keep_alive_event(self) -> Json:
+        # Codex counts only events as signs of life, and clients that validate events know no other that says nothing.
+        return self._event("in_progress", response=self._response(Blocks(), "in_progress"))
+
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
