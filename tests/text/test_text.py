@@ -111,7 +111,7 @@ def test_the_work_on_a_text_that_is_too_long_goes_by_the_context(byte_level, mon
     assert prompter.prompt(fitting).tokens == tokenizer.encode(fitting)
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: sizes.append(len(text)) or encode(text, *rest))
-    with pytest.raises(InvalidRequestError, match="tokens or more, but the maximum context length is 50000"):
+    with pytest.raises(InvalidRequestError, match=r"context length is 50000 .* tokens or more"):
         prompter.prompt("\1" * 50_000 * tokenizer.longest_token_characters)
     assert 0 < sum(sizes) < 3 * 50_000
 

@@ -64,8 +64,8 @@ class Prompter:
         return self._checked(Prompt(self.tokenizer.encode(prompt, add_special_tokens), prompt), "prompt")
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
-        if len(conversation.messages) > self.context_tokens:
-            raise _too_long(f"there are {len(conversation.messages)} messages", self._context_limit, "messages")
+        if (count := len(conversation.messages)) > self.context_tokens:
+            raise _too_long(count, f"there are {count} messages", self._context_limit, "messages")
         text, layout, calling = self._render(conversation)
         self._refuse_hopeless(text, "messages")
         # The template has already written the BOS.
@@ -138,9 +138,10 @@ class Prompter:
     def _max_length(self, length: int, params: SamplingParams) -> int:
         wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
         if length + wanted > self.context_tokens:
-            raise _too_long(f"the prompt has {length} tokens and asks for {wanted} more", self._context_limit)
-        if length + min(wanted, 1) > self.cache_tokens:
-            raise _too_long(f"the prompt has {length} tokens and asks for more", self._cache_limit)
+            size = f"the prompt has {length} tokens and asks for {wanted} more"
+            raise _too_long(length + wanted, size, self._context_limit)
+        if (least := length + min(wanted, 1)) > self.cache_tokens:
+            raise _too_long(least, f"the prompt has {length} tokens and asks for more", self._cache_limit)
         if params.max_tokens is None:
             wanted = max(wanted, self.sampling_defaults.get("max_tokens", self.cache_tokens))
         return min(self.cache_tokens, length + wanted)
@@ -157,12 +158,12 @@ class Prompter:
         return Request([], 0, 0, sampling, stops, cache_salt=salt and hashlib.sha256(salt).digest())
 
     @property
-    def _context_limit(self) -> str:
-        return f"the maximum context length is {self.context_tokens} tokens (--max-model-len)"
+    def _context_limit(self) -> tuple[int, str]:
+        return self.context_tokens, "--max-model-len"
 
     @property
-    def _cache_limit(self) -> str:
-        return f"the cache holds a maximum context length of {self.cache_tokens} tokens (--kv-cache-tokens)"
+    def _cache_limit(self) -> tuple[int, str]:
+        return self.cache_tokens, "all that the cache holds: --kv-cache-tokens"
 
     def _refuse_hopeless(self, text: str, param: str) -> None:
         """So that the work on a text that is far too long goes by the context, and not by the text."""
@@ -172,7 +173,7 @@ class Prompter:
             least = self._least_tokens(text)
         if least > self.context_tokens:
             size = f"the prompt has {len(text)} characters, so {least} tokens or more"
-            raise _too_long(size, self._context_limit, param)
+            raise _too_long(least, size, self._context_limit, param)
 
     def _least_tokens(self, text: str) -> int:
         """Counts only until the context is passed. Half is left off, which is far more than the cuts can have added."""
@@ -187,8 +188,8 @@ class Prompter:
     def _checked(self, prompt: Prompt, param: str) -> Prompt:
         if not prompt.tokens:
             raise InvalidRequestError("the prompt is empty", param)
-        if len(prompt.tokens) > self.context_tokens:
-            raise _too_long(f"the prompt has {len(prompt.tokens)} tokens", self._context_limit, param)
+        if (length := len(prompt.tokens)) > self.context_tokens:
+            raise _too_long(length, f"the prompt has {length} tokens", self._context_limit, param)
         self._check_ids(prompt.tokens, param)
         return prompt
 
@@ -212,8 +213,14 @@ def _request_for(tokens: list[int], max_length: int, shared: Request, params: Sa
     )
 
 
-def _too_long(size: str, limit: str, param: str = "prompt") -> InvalidRequestError:
-    return InvalidRequestError(f"{size}, but {limit}", param, "context_length_exceeded")
+def _too_long(tokens: int, size: str, limit: tuple[int, str], param: str = "prompt") -> InvalidRequestError:
+    """Agents shorten their history only on Anthropic's words or on OpenAI's, so it has both."""
+    most, source = limit
+    problem = (
+        f"prompt is too long: {tokens} tokens > {most} maximum. "
+        f"This model's maximum context length is {most} tokens ({source}), and {size}"
+    )
+    return InvalidRequestError(problem, param, "context_length_exceeded")
 
 
 @functools.cache
