@@ -113,4 +113,6 @@ def _kernel(blocks: ModelBlocks, name: str, channels: int, taps: int, bias: bool
 
 
 def _decay_rates(blocks: ModelBlocks, name: str, heads: int) -> Weight:
-    return blocks.checkpoint.weight(f"{name}.A_log", heads).map(lambda values: -np.exp(values))
+    logarithms = blocks.checkpoint.weight(f"{name}.A_log", heads)
+    # In fp64, since numpy's fp32 exponential differs between processors.
+    return logarithms.map(lambda values: -np.exp(values, dtype=np.float64).astype(np.float32))

@@ -138,7 +138,8 @@ class Gguf(Checkpoint):
         def logarithm(rates: Array) -> Array:
             if not (rates <= 0).all():
                 raise StartupError(f"{tensor.source}: {tensor.name} must hold negative numbers")
-            return np.log(np.maximum(-rates, np.finfo(np.float32).tiny))
+            # In fp64, since numpy's fp32 logarithm differs between processors.
+            return np.log(np.maximum(-rates, np.finfo(np.float32).tiny), dtype=np.float64).astype(np.float32)
 
         if name.endswith(".A_log"):
             return logarithm
