@@ -41,7 +41,7 @@ class Config:
 
     def __init__(self, fields: Mapping[str, Any], source: str = "config.json") -> None:
         self.fields = fields
-        self._source = source
+        self.source = source
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         if self.fields.get(name) is None:
@@ -82,15 +82,15 @@ class Config:
         return name in self.fields and self.fields[name] is None
 
     def section(self, name: str) -> Config:
-        return Config(self.get(name, dict[str, Any], {}), f"{self._source}: {name}")
+        return Config(self.get(name, dict[str, Any], {}), f"{self.source}: {name}")
 
     def with_defaults(self, **defaults: Any) -> Config:
         """A null often means something else than the default, so it stays, except where it can mean nothing else."""
         filled = {name: one for name, one in defaults.items() if isinstance(one, dict) or name in _NULL_IS_ABSENT}
-        return Config({**defaults, **self.fields} | {n: filled[n] for n in filled if self.is_null(n)}, self._source)
+        return Config({**defaults, **self.fields} | {n: filled[n] for n in filled if self.is_null(n)}, self.source)
 
     def replacing(self, **changes: Any) -> Config:
-        return Config({**self.fields, **changes}, self._source)
+        return Config({**self.fields, **changes}, self.source)
 
     def aliased(self, **other_names: str) -> Config:
         """Where a field is given under its other name, that one counts."""
@@ -110,7 +110,7 @@ class Config:
                 raise self.error(f"{name}={self.fields[name]!r} is not supported")
 
     def error(self, problem: str) -> StartupError:
-        return StartupError(f"{self._source}: {problem}")
+        return StartupError(f"{self.source}: {problem}")
 
     def _positive(self, name: str, value: Number) -> Number:
         if not 0 < value < float("inf"):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,11 @@ from baton.models.checkpoints.gguf.files import choose_parts, has_only_gguf, is_
 from baton.models.checkpoints.gguf.header import Header
 from baton.models.checkpoints.safetensors_files import ADAPTER_FILE, adapter_error, no_safetensors, weight_files
 
+# As a browser shows it, or as Ollama takes it.
+_HUB_LINK = re.compile(
+    r"(https?://)?(huggingface|hf)\.co/(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(:(?P<choice>[\w.-]+)|/(blob|resolve|tree)/(?P<revision>[\w.-]+)(/(?P<file>[\w./-]+\.gguf))?)?"
+)
 _logger = logging.getLogger("baton")
 
 
@@ -65,6 +71,11 @@ def _find(model: str, revision: str | None, checks: _Checks, weights: bool, firs
             kind = "folder" if os.path.isdir(path) else "file"
             _logger.warning("--revision is for models on the hub, so the %s %s is used as it is", kind, name)
         return _from_disk(name, Path(path), choice)
+    if link := _HUB_LINK.match(model):
+        choice = link["file"] or link["choice"] or ""
+        spelled = link["repository"] + (choice and f":{choice}")
+        flag = "" if link["revision"] in (None, "main") else f" --revision {link['revision']}"
+        raise StartupError(f"{model!r} is a link; give the model's name on the hub, as in {spelled}{flag}")
     if name.endswith(".gguf") and (name.count("/") != 1 or os.path.isdir(os.path.dirname(path))):
         raise StartupError(f"there is no file {name!r}; one on the hub is given as OWNER/REPOSITORY:{Path(name).name}")
     if not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:

@@ -1,5 +1,6 @@
 """From a model's name to its graph. No weight is read until a backend asks for it."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from baton.backends.builder import GraphBuilder
+from baton.backends.builder import QUANTIZATIONS, GraphBuilder
 from baton.backends.encoding import DType
 from baton.backends.graph import Graph, Op
 from baton.backends.weight import Weight
@@ -24,6 +25,8 @@ from baton.models.checkpoints.safetensors_files import read_config
 from baton.models.config import Config, read_json
 from baton.models.families.known import family_of
 from baton.models.hub import find_model
+
+_logger = logging.getLogger("baton")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,10 @@ def load_model(
         weights=weights,
         revision=revision,
     )
-    return build(source, dtype, outline=not weights)
+    model = build(source, dtype, outline=not weights)
+    if quantization and not any(one.encoding in QUANTIZATIONS[quantization] for one in model.graph.weights):
+        _logger.warning("--quantization changes nothing, because the matrices of %s are quantized already", name)
+    return model
 
 
 def tokenizer_of(source: Path | Header) -> Path | dict[str, Any]:

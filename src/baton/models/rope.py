@@ -26,7 +26,7 @@ def rope_settings(config: Config, layer_type: str = "full_attention", served_tok
         "rope_type": given.get("type", str, "default"),
     }
     present = {name: value for name, value in given.fields.items() if value is not None}
-    return Config(defaults | present | {"served_tokens": served_tokens}, "config.json: rope")
+    return Config(defaults | present | {"served_tokens": served_tokens}, f"{config.source}: rope")
 
 
 def rope_frequencies(settings: Config, head_dim: int, partial: bool) -> tuple[Weight, float]:

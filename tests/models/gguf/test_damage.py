@@ -37,6 +37,7 @@ def patch(path, name, skip_bytes, code, value):
         ({"llama.pooling_type": 3}, {}, "llama.pooling_type=3 is not supported"),
         ({"llama.rope.scaling.type": "cubic"}, {}, "rope.scaling.type='cubic' is not supported"),
         ({"llama.rope.dimension_count": 8}, {}, "does not rotate only a part of each head"),
+        ({"llama.rope.freq_base": -1.0}, {}, "model.gguf: rope: rope_theta must be positive"),
         ({"llama.embedding_length": None}, {}, "embedding_length is missing"),
         ({"llama.embedding_length": "wide"}, {}, "embedding_length: Expected `int`, got `str`"),
         ({"llama.block_count": 2**31}, {}, "block_count is 2147483648; the limit is 4096"),

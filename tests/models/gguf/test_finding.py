@@ -24,7 +24,7 @@ LISTED = [
         for kind in ("Q4_0", "Q4_0_4_4", "Q4_K_M", "UD-Q4_K_M", "UD-Q5_K_XL", "Q6_K_L", "bf16")
     ),
     *(f"Q8_0/Big-3.1-8B-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)),
-    *("mmproj-F16.gguf", "Big-3.1-8B-mmproj-Q8_0.gguf", "imatrix_unsloth.gguf", "config.json"),
+    *("mmproj-F16.gguf", "Big-3.1-8B-mmproj-Q8_0.gguf", "imatrix_unsloth.gguf", "._Big-Q4_0.gguf", "config.json"),
 ]
 
 
@@ -84,6 +84,26 @@ def test_files_on_a_disk(published, write_llama, tmp_path):
     assert f"{second}: it is part 1 of 2, not 2 of 2" in refusal(first)
     second.unlink()
     assert f"{second} is missing" in refusal(first)
+
+
+@pytest.mark.parametrize(
+    ("link", "name"),
+    [
+        ("hf.co/a/b-GGUF:Q4_K_M", "a/b-GGUF:Q4_K_M"),
+        ("https://huggingface.co/a/b.c", "a/b.c"),
+        ("https://huggingface.co/a/b/resolve/main/Q8_0/m.gguf?download=true", "a/b:Q8_0/m.gguf"),
+        ("https://huggingface.co/a/b/tree/v2", "a/b --revision v2"),
+    ],
+)
+def test_a_link_is_answered_with_the_name_that_it_stands_for(hub, link, name):
+    assert refusal(link).endswith(f"as in {name}")
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(("kind", "kept"), [(Type.F16, False), (Type.Q8_0, True)])
+def test_quantization_says_when_it_changes_nothing(write_llama, caplog, kind, kept):
+    model = load_model(str(write_llama(types=as_type(kind))), quantization="int4")
+    assert (encodings(model) == {"q8_0"}) == ("--quantization changes nothing" in caplog.text) == kept
 
 
 def test_a_ray_actor_gets_names_that_hold_in_any_folder(published, monkeypatch):

@@ -9,8 +9,8 @@ from baton.core.errors import StartupError
 from baton.models.checkpoints.gguf.header import MAGIC, Header, read_header
 
 _SUFFIX = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
-# An image tower, a prediction head, and the statistics that a quantizer was given.
-_NOT_A_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|[-_.]imatrix\.gguf$", re.IGNORECASE)
+# An image tower, a prediction head, the statistics that a quantizer was given, and what macOS keeps beside a file.
+_NOT_A_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|[-_.]imatrix\.gguf$|^\._", re.IGNORECASE)
 
 
 def is_gguf(path: str) -> bool:
