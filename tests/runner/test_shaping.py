@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from baton import LLM, SamplingParams
+from baton import LLM, InvalidRequestError, SamplingParams
 from support.chats import WEATHER_SCHEMA
 from support.checkpoints import edit_json
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt
@@ -62,6 +62,62 @@ def test_min_tokens_holds_off_every_kind_of_stop(llm):
     assert llm.generate(PROMPT, choice=["no"], min_tokens=9, ignore_eos=True)[0].text == "no"
 
 
+def test_allowed_tokens_and_bad_words_against_transformers(llm, tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("llama"))
+    allowed = [token for text in ("1", "2", "3", " ") for token in tokenizer.encode(text)]
+    words = ["11", "22", "33", "121", "131", "232", "23 "]
+    expected = model.generate(
+        torch.tensor([PROMPT]),
+        do_sample=False,
+        max_new_tokens=40,
+        bad_words_ids=list(map(tokenizer.encode, words)),
+        prefix_allowed_tokens_fn=lambda *_: allowed,
+    )[0, len(PROMPT) :].tolist()
+    (free,) = llm.generate(PROMPT, GREEDY, allowed_token_ids=allowed)
+    assert llm.generate(PROMPT, GREEDY, allowed_token_ids=allowed, bad_words=words)[0].token_ids == expected
+    assert free.token_ids != expected
+    assert set(free.token_ids) <= set(allowed)
+
+    # A word is also banned after a space, but only the reply counts towards it.
+    the, one = (tokenizer.encode(text)[0] for text in (" the", "1"))
+    assert the not in llm.generate(PROMPT, GREEDY, logit_bias={the: 100}, bad_words=["the"])[0].token_ids
+    assert llm.generate("1", GREEDY, logit_bias={one: 100}, bad_words=["11"])[0].token_ids[0] == one
+    assert llm.generate(PROMPT, choice=["12", "45"], allowed_token_ids=allowed)[0].text == "12"
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"allowed_token_ids": []}, "one or more token ids"),
+        ({"allowed_token_ids": [400]}, "400 in allowed_token_ids is not a token id"),
+        ({"bad_words": "word"}, "list of strings"),
+        ({"bad_words": [""]}, "list of strings"),
+        ({"bad_words": ["7" * 65]}, "65 tokens; the limit is 64"),
+        ({"bad_words": ["7"] * 1025}, "the limit is 1024"),
+        ({"bad_words": ["77"], "choice": ["177"]}, "leave no token that the response format"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget must be from -1"),
+        ({"truncation_side": "top"}, "truncation_side"),
+    ],
+)
+def test_restrictions_that_cannot_be_met(llm, fields, problem):
+    with pytest.raises(InvalidRequestError, match=problem):
+        llm.generate(PROMPT, **fields)
+
+
+def test_what_the_text_shows_of_stops_and_special_tokens(llm):
+    def text(**fields):
+        return llm.generate(PROMPT, temperature=0, max_tokens=6, **fields)[0].text
+
+    digits, ended = {"regex": "1234", "include_stop_str_in_output": True}, {"logit_bias": {0: 100}}
+    assert [text(**digits, stop="23"), text(**digits), text(regex="1234", stop="23")] == ["123", "1234", "1"]
+    assert text(**digits, stop_token_ids=llm.generate("3", echo=True)[0].prompt_token_ids) == "123"
+    assert text(**digits, skip_special_tokens=False) == "1234<|end|>"
+    assert [text(**ended, skip_special_tokens=False), text(**ended, ignore_eos=True)] == ["", ""]
+    assert text(**ended, ignore_eos=True, skip_special_tokens=False) == "<|end|>" * 6
+    assert text(**ended, ignore_eos=True, skip_special_tokens=False, stop="d|><") == "<|en"
+
+
 def test_defaults_come_from_the_generation_config(llm, copy_of):
     folder, chosen = copy_of("llama"), {"repetition_penalty": 1.7, "min_p": 0.3, "temperature": 0.8}
     edit_json(folder / "generation_config.json", **chosen, max_new_tokens=30, eos_token_id=[0, 66])
@@ -90,6 +146,7 @@ def test_the_same_answer(llm, tiny, options, evidence):
         {"regex": "(abc|abd){30}", "temperature": 1},
         {"frequency_penalty": -0.05, "presence_penalty": -1, "min_p": 0.2, "temperature": 0.5, "min_tokens": 90},
         {"repetition_penalty": 0.7, "temperature": 0, "echo": True, "min_tokens": 50},
+        {"allowed_token_ids": [17, 18, 19, 20], "bad_words": ["11", "1212", "344"], "truncate_prompt_tokens": 39},
     ]
     with LLM(tiny("llama"), **options) as other:
         for fields in settings:
@@ -98,6 +155,11 @@ def test_the_same_answer(llm, tiny, options, evidence):
             assert list(map(answer, other.generate(prompts, params))) == list(map(answer, expected))
             if "json_schema" in fields:
                 jsonschema.validate(json.loads(expected[0].text), FORECAST)
+        # A draft leads to a dead end here, and that matters only if the model follows it.
+        trap = {"regex": "1(2|3)4", "bad_words": ["24"], "temperature": 0}
+        assert other.generate("7777124 7777", **trap, logit_bias={19: 100})[0].text == "134"
+        with pytest.raises(InvalidRequestError, match="leave no token"):
+            other.generate("7777124 7777", **trap, logit_bias={18: 100})
         assert counter(other, evidence) > 0
         assert is_idle(other)
 

@@ -35,3 +35,10 @@ class GrammarError(GenerationError):
 
     def __str__(self) -> str:
         return f"the grammar cannot be followed: {self.args[0]}"
+
+
+class DeadEndError(GrammarError):
+    """The request has ruled out every token."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from baton.core.errors import InvalidRequestError
 
@@ -14,6 +14,9 @@ MAX_TEMPERATURE = 100
 MAX_BIASES = 65_536
 MAX_CHOICE_STRINGS = 10_000
 MAX_NESTING = 64
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 1024
+MAX_ALLOWED_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,16 @@ class SamplingParams:
     choice: Sequence[str] | None = None
     # Only requests with the same salt share cached prefixes.
     cache_salt: str | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    # After so many tokens of reasoning, its end is forced. -1 is the same as None.
+    thinking_token_budget: int | None = None
+    # How many of the prompt's tokens to keep. -1 keeps as many as leave room for the reply.
+    truncate_prompt_tokens: int | None = None
+    # The side that is cut. None is "left".
+    truncation_side: Literal["left", "right"] | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
         check_number("max_tokens", self.max_tokens, int, 0, 2**31)
@@ -64,6 +77,8 @@ class SamplingParams:
             ("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS),
             ("logit_bias", self.logit_bias, MAX_BIASES),
             ("choice", self.choice, MAX_CHOICE_STRINGS),
+            ("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKENS),
+            ("bad_words", self.bad_words, MAX_BAD_WORDS),
         ):
             if isinstance(values, Sized) and not isinstance(values, str) and len(values) > most:
                 raise InvalidRequestError(f"{name} has {len(values)} entries; the limit is {most}", name)
@@ -75,6 +90,27 @@ class SamplingParams:
         for bias in (self.logit_bias or {}).values():
             check_number("logit_bias", "" if bias is None else bias, float, -100, 100)
         self._check_structure()
+        self._check_restrictions()
+        self._check_truncation()
+
+    def _check_restrictions(self) -> None:
+        check_number("thinking_token_budget", self.thinking_token_budget, int, -1, 2**63 - 1)
+        if (allowed := self.allowed_token_ids) is not None and not (isinstance(allowed, Sized) and len(allowed)):
+            raise InvalidRequestError("allowed_token_ids must be a list of one or more token ids", "allowed_token_ids")
+        if (words := self.bad_words) is not None and (
+            isinstance(words, str)
+            or not isinstance(words, Sized)
+            or not all(isinstance(word, str) and 0 < len(word) <= MAX_BAD_WORD_CHARACTERS for word in words)
+        ):
+            problem = f"bad_words must be a list of strings of 1 to {MAX_BAD_WORD_CHARACTERS} characters"
+            raise InvalidRequestError(problem, "bad_words")
+
+    def _check_truncation(self) -> None:
+        check_number("truncate_prompt_tokens", self.truncate_prompt_tokens, int, -1, 2**63 - 1)
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequestError("truncate_prompt_tokens must be -1, or 1 or more", "truncate_prompt_tokens")
+        if self.truncation_side not in (None, "left", "right"):
+            raise InvalidRequestError("truncation_side must be 'left' or 'right'", "truncation_side")
 
     def _check_structure(self) -> None:
         if sum(one is not None for one in (self.json_schema, self.regex, self.choice)) > 1:

@@ -7,6 +7,32 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
+class Restriction(Struct, frozen=True):
+    """Tokens that are never picked."""
+
+    # A bit for each token that may be.
+    allowed: bytes
+    # Packed int32: a row for each word, with -1 before its tokens. The last of them never follows the others.
+    bad_words: bytes = b""
+    longest_word_tokens: int = 0
+
+
+class ReasoningBudget(Struct, frozen=True, kw_only=True):
+    """After so many tokens of reasoning, one of the endings is forced."""
+
+    tokens: int
+    # Patterns: for the start of a message that reasons, and for the end of a message.
+    opener: bytes
+    closer: bytes
+    # Whether a later message may reason too.
+    repeats: bool
+    # The start of the first message, if the prompt holds it.
+    begun: bytes
+    endings: tuple[tuple[int, ...], ...]
+    # No other special token counts as text.
+    marker_tokens: frozenset[int]
+
+
 class Shaping(Struct, frozen=True):
     """What changes the logits before a token is picked. It reads the tokens so far, so it resumes with them."""
 
@@ -23,6 +49,12 @@ class Shaping(Struct, frozen=True):
     ban_until: int = 0
     # In llguidance's Lark dialect.
     grammar: str = ""
+    restriction: Restriction | None = None
+    budget: ReasoningBudget | None = None
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.grammar or self.restriction or self.budget)
 
     @property
     def has_penalties(self) -> bool:

@@ -36,10 +36,13 @@ class Placement(NamedTuple):
 
 
 class Constraint(Protocol):
-    """A compiled grammar, for one sequence."""
+    """A compiled grammar, or whatever else masks the tokens of one sequence."""
 
     def masks(self, history: list[int], drafts: list[int]) -> list[bytes | None]:
-        """A bit for each token that may follow `history`, and then each draft. None after a draft that may not."""
+        """A bit for each token that may follow `history`, and then each draft. None allows all.
+
+        The list ends early at a draft that cannot be checked.
+        """
 
 
 class Span(NamedTuple):

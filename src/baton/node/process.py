@@ -20,7 +20,7 @@ import uvloop
 from msgspec.structs import replace
 
 from baton.backends.memory import SharedMemory
-from baton.core.step import StepPlan, StepResult
+from baton.core.step import Constraint, StepPlan, StepResult
 from baton.deploy.setup import WorkerSetup
 from baton.node.executors import start_executor
 from baton.node.hide_torch import hide_torch
@@ -28,7 +28,8 @@ from baton.protocol.control import Goodbye, Hello, Report, ToWorker
 from baton.protocol.messages import Send
 from baton.runner.steps import run_steps
 from baton.telemetry.logs import configure_log, note, warn
-from baton.text.constraints import Compiler, Matcher, deep_stacks
+from baton.text.constraints import Compiler, deep_stacks
+from baton.text.restrictions import start_constraint
 from baton.transport.frames import Link, frame, receive_fds, receive_frame
 from baton.transport.peers import Peers
 from baton.worker.actions import (
@@ -73,7 +74,7 @@ class WorkerProcess:
         self._router = Link(ToWorker, partial(self._handle, self._worker.from_router))
         self._compiler = Compiler(setup.vocabulary)
         self._compiler.index_vocabulary()
-        self._compiling: dict[str, Future[Matcher]] = {}
+        self._compiling: dict[str, Future[Constraint]] = {}
         self._copies: dict[str, asyncio.Task[None]] = {}
         self._plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
         self._kernels = setup.backend.kernels
@@ -120,8 +121,8 @@ class WorkerProcess:
                 self._plans.put(plan)
             case InterruptStep():
                 self._executor.interrupted = True
-            case CompileGrammar(attempt, grammar, prompt_length, tokens):
-                compiling = self._compiling[attempt] = self._compiler.start(grammar, prompt_length, tokens)
+            case CompileGrammar(attempt, request):
+                compiling = self._compiling[attempt] = start_constraint(self._compiler, request)
                 compiling.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._grammar_done, attempt))
             case StopCompiling(attempt):
                 self._compiling[attempt].cancel()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton.core.request import Request
+from baton.core.request import Request, Restriction
 
 
 class SharedFields(NamedTuple):
@@ -13,14 +13,13 @@ class SharedFields(NamedTuple):
     biases: bytes = b""
     banned_tokens: tuple[int, ...] = ()
     grammar: str = ""
+    restriction: Restriction | None = None
 
     @staticmethod
     def of(request: Request) -> "SharedFields":
         if (shaping := request.sampling.shaping) is None:
             return SharedFields(request.stop_token_ids)
-        return SharedFields(
-            request.stop_token_ids, shaping.biased_tokens, shaping.biases, shaping.banned_tokens, shaping.grammar
-        )
+        return SharedFields(request.stop_token_ids, *(getattr(shaping, name) for name in SharedFields._fields[1:]))
 
     def put_into(self, request: Request) -> Request:
         fields = self._asdict()

@@ -16,18 +16,19 @@ _BAN = -1e30
 
 
 def picks_for(span: Span) -> list[Pick]:
-    """One for each reported position. Raises GenerationError if the span's grammar cannot go on."""
+    """One for each reported position, up to a draft that cannot be checked. Raises GenerationError at a dead end."""
     positions, shaping = span.reported_positions, span.sampling.shaping
     if shaping is None or not positions or span.known_token(positions[-1]) is not None:
         return [_pick(span, position, None) for position in positions]
     drafts = span.tokens[span.length - span.drafts : span.length]
     masks = span.constraint.masks(span.history, drafts) if span.constraint else [None] * (1 + span.drafts)
     history = np.frombuffer(array("i", span.history + drafts if shaping.has_penalties else []), np.int32)
+    last = len(span.history) + len(masks) - 1
     adjustments = {
         position: _adjustment(shaping, position, history[:position], mask)
         for position, mask in enumerate(masks, len(span.history))
     }
-    return [_pick(span, position, adjustments.get(position)) for position in positions]
+    return [_pick(span, position, adjustments.get(position)) for position in positions if position <= last]
 
 
 def _adjustment(

@@ -33,12 +33,13 @@ class Picking:
         first_row = 0
         for span in plan:
             try:
-                self.picks += picks_for(span)
+                picks = picks_for(span)
             except GenerationError as error:
                 # Its traceback would keep the whole plan alive, in a cycle.
                 self._errors[span.sequence_id] = error.with_traceback(None)
             else:
-                for position in span.reported_positions:
+                self.picks += picks
+                for position in span.reported_positions[: len(picks)]:
                     self.rows.append(first_row + position - 1 - span.start)
                     self.owners.append(span)
             first_row += span.length

@@ -301,7 +301,7 @@ class Scheduler:
         assert sequence.holding
         known, drafts = len(sequence.tokens), span.tokens[span.length - span.drafts : span.length]
         standing, finish = sequence.accept(tokens, drafts)
-        void = len(tokens) - len(standing)
+        void = len(span.reported_positions) - len(standing)
         self.generated_tokens += len(sequence.tokens) - known
         self.drafted_tokens += span.drafts
         self.accepted_tokens += span.drafts - void

@@ -25,8 +25,8 @@ from baton.core.params import SamplingParams
 from baton.deploy.options import Options
 from baton.deploy.setup import Wiring
 from baton.engine.local import LocalEngine
-from baton.text.prompts import Prompt
 from baton.text.reply import Delta, Reply
+from baton.text.truncation import Source, prompt_for
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -80,8 +80,7 @@ class LLM:
         given: Any = prompts
         if isinstance(given, str) or (len(given) and not isinstance(given[0], Iterable)):
             given = [given]
-        prepared = [self._prompter.prompt(_plain(prompt)) for prompt in given]
-        return self._complete(prepared, dataclasses.replace(params or SamplingParams(), **overrides))
+        return self._complete(list(map(_plain, given)), dataclasses.replace(params or SamplingParams(), **overrides))
 
     def chat(
         self,
@@ -103,8 +102,8 @@ class LLM:
             ]
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"invalid chat: {error}") from error
-        prepared = [self._prompter.chat_prompt(body.conversation()) for body in bodies]
-        return self._complete(prepared, dataclasses.replace(params or SamplingParams(max_tokens=None), **overrides))
+        chats = [body.conversation() for body in bodies]
+        return self._complete(chats, dataclasses.replace(params or SamplingParams(max_tokens=None), **overrides))
 
     def status(self) -> dict[str, Any]:
         """The workers and their pools, as `GET /status` gives them."""
@@ -114,8 +113,8 @@ class LLM:
 
         return self._thread.call(read)
 
-    def _complete(self, prompts: list[Prompt], params: SamplingParams) -> list[Completion]:
-        replies = self._prompter.replies(prompts, params)
+    def _complete(self, sources: Sequence[Source], params: SamplingParams) -> list[Completion]:
+        replies = self._prompter.replies([prompt_for(self._prompter, source, params) for source in sources], params)
 
         async def collect() -> list[Delta]:
             with Generation(self._engine, replies, secrets.token_hex(12)) as generation:

@@ -40,7 +40,7 @@ def deep_stacks() -> Iterator[None]:
             threading.stack_size(usual_bytes)
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
+def in_background(work: Callable[[], T]) -> Future[T]:
     with deep_stacks():
         return _compilers.submit(work)
 
@@ -86,7 +86,7 @@ class Matcher:
 
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self.vocab_size = vocabulary, vocabulary.size
         # For grammars that have not yet been seen to compile. Its work gets a compiler like this one.
         self.sandbox = Sandbox(functools.partial(_indexed_compiler, vocabulary))
         self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
@@ -103,19 +103,25 @@ class Compiler:
                 self._tokenizer = _summary(str(error))
         return self._tokenizer
 
+    def tokenizer(self, purpose: str) -> LLTokenizer:
+        if isinstance(tokenizer := self.index_vocabulary(), str):
+            raise GenerationError(f"{purpose} cannot be used with this model's tokenizer: {tokenizer}")
+        return tokenizer
+
     def start(self, grammar: str, prompt_length: int, tokens: list[int]) -> Future[Matcher]:
         """Its result has taken in the output in `tokens`."""
-        return _in_background(lambda: self._matcher(grammar, prompt_length, tokens))
+        return in_background(lambda: self.matcher(grammar, prompt_length, tokens))
 
     def problem(self, grammar: str) -> str:
         """Empty if a reply can begin. Some grammars compile and allow no token. This waits, but without the GIL."""
         try:
-            _in_background(lambda: self._matcher(grammar, 0, []).masks([], [])).result()
+            in_background(lambda: self.matcher(grammar, 0, []).masks([], [])).result()
         except GenerationError as error:
             return str(error.args[0])
         return ""
 
-    def _matcher(self, grammar: str, prompt_length: int, tokens: list[int]) -> Matcher:
+    def matcher(self, grammar: str, prompt_length: int, tokens: list[int]) -> Matcher:
+        """It needs a deep stack."""
         compiled = self._compiled(grammar)
 
         def copy_of_start() -> LLMatcher:
@@ -128,9 +134,7 @@ class Compiler:
         return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if isinstance(tokenizer := self.index_vocabulary(), str):
-            raise GenerationError(f"grammars cannot be used with this model's tokenizer: {tokenizer}")
-        return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        return LLMatcher(self.tokenizer("grammars"), grammar, log_level=0, limits=_LIMITS)
 
 
 def _indexed_compiler(vocabulary: Vocabulary) -> Compiler:

@@ -26,6 +26,7 @@ from baton.text.message import Layout
 from baton.text.reasoning import start_after
 from baton.text.rendering import render_all_text
 from baton.text.reply import Reply
+from baton.text.restricting import Restrictor
 from baton.text.shaping import sampling_for, settle_sampling
 from baton.text.tokenizer import Tokenizer
 
@@ -66,7 +67,7 @@ class Prompter:
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         if (count := len(conversation.messages)) > self.context_tokens:
             raise _too_long(count, f"there are {count} messages", self._context_limit, "messages")
-        text, layout, calling = self._render(conversation)
+        text, layout, calling = self.render(conversation)
         self._refuse_hopeless(text, "messages")
         # The template has already written the BOS.
         return self._checked(Prompt(self.tokenizer.encode(text, False), None, layout, calling), "messages")
@@ -74,7 +75,7 @@ class Prompter:
     def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
         if not isinstance(source, str) and len(source.messages) > _MAX_COUNTED_MESSAGES:
             raise InvalidRequestError(f"there are more messages than the limit of {_MAX_COUNTED_MESSAGES}", "messages")
-        text = source if isinstance(source, str) else self._render(source)[0]
+        text = source if isinstance(source, str) else self.render(source)[0]
         if len(text) > MAX_COUNTED_CHARACTERS:
             raise InvalidRequestError(f"the text has {len(text)} characters; the limit is {MAX_COUNTED_CHARACTERS}")
         return self.tokenizer.encode(text, add_special_tokens)
@@ -91,20 +92,20 @@ class Prompter:
         """Each prompt's choices in turn. This may compile a grammar, so it belongs on a thread."""
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias or (), "logit_bias")
-        replies = []
+        replies, restrictor = [], Restrictor(params, self.tokenizer, self.model_vocab_size, self.eos_token_ids)
         for (layout, calling), alike in itertools.groupby(prompts, lambda prompt: (prompt.layout, prompt.calling)):
             limited = [(prompt, self._max_length(len(prompt.tokens), params)) for prompt in alike]
             grammar = write_grammar(params, layout or Layout(), calling, self.tokenizer.added_token, self.compiler)
             shared = self._shared_request(params, grammar, layout.calls.ends if layout else ())
             for prompt, max_length in limited:
-                first = _request_for(prompt.tokens, max_length, shared, params, choices)
+                first = restrictor.restrict(_request_for(prompt.tokens, max_length, shared, params, choices), layout)
                 for choice in range(choices):
                     stop_if_abandoned()
                     request = replace(first, sampling=replace(first.sampling, choice=choice))
                     replies.append(Reply(self.tokenizer, request, params, prompt.text, layout))
         return replies
 
-    def _render(self, conversation: Conversation) -> tuple[str, Layout, Calling]:
+    def render(self, conversation: Conversation) -> tuple[str, Layout, Calling]:
         if not conversation.messages:
             raise InvalidRequestError("messages is empty", "messages")
         tools, callable_tools = conversation.parsed_tools()

@@ -24,9 +24,13 @@ _KNOWN = (
 )
 
 
+def markers_in(template: str) -> ReasoningMarkers | None:
+    return next((one for one in _KNOWN if one.closer in template), None)
+
+
 def start_after(template: str, prompt: str, begun: str = "") -> Start:
     """`begun` is the start of the reply, if the prompt ends with it."""
-    markers = next((one for one in _KNOWN if one.closer in template), None)
+    markers = markers_in(template)
     if prompt.rstrip().endswith(tuple(one.closer for one in _KNOWN)):
         return Start()
     if not begun.strip():

@@ -46,7 +46,8 @@ class Reply:
         # Those that are tokens are among the request's stop tokens.
         ends = layout.calls.ends if layout and not params.ignore_eos else ()
         self._end_markers = [end for end in ends if tokenizer.added_token(end) is None and end not in params.stops]
-        self._stops = StopFilter([*params.stops, *self._end_markers])
+        self._shows_stop, self._shows_special = params.include_stop_str_in_output, not params.skip_special_tokens
+        self._stops = StopFilter([*params.stops, *self._end_markers], params.stops if self._shows_stop else ())
         self._min_tokens = params.min_tokens
         self._parser = MessageParser(layout) if layout else None
         self._markers = {tokenizer.added_token(marker) for marker in layout.markers} if layout else set()
@@ -94,7 +95,7 @@ class Reply:
                 stop_token = token.id in self.request.stop_token_ids
                 delta.tokens.append(PlacedToken(token, self._characters))
                 self.output_tokens += 1
-                if not stop_token:
+                if not stop_token or self._shows_stop:
                     self._add_token(delta, token.id)
             self._position += 1
         if ended:
@@ -105,7 +106,7 @@ class Reply:
 
     def _add_token(self, delta: Delta, token: int) -> None:
         may_stop = self.output_tokens > self._min_tokens
-        is_special = self._tokenizer.is_special(token)
+        is_special = self._tokenizer.is_special(token) and not self._shows_special
         if token in self._markers or not is_special:
             text, feed = self._decode(token), self._stops.feed_marker if is_special else self._stops.feed
             self._add(delta, feed(text) if may_stop else text)

@@ -1,13 +1,15 @@
-"""Finds stop strings in text that arrives in pieces, and lets no part of one through."""
+"""Finds stop strings in text that arrives in pieces, and lets no part of one through unless it is asked for."""
 
 from bisect import bisect_left
+from collections.abc import Container
 from itertools import compress
 
 
 class StopFilter:
-    def __init__(self, stops: list[str]) -> None:
+    def __init__(self, stops: list[str], included: Container[str] = ()) -> None:
+        """The text ends after a stop that is `included`, and before any other."""
         self.met: str | None = None
-        self._stops = sorted(stops)
+        self._stops, self._included = sorted(stops), included
         self._held = ""
         # For each character that is held, whether it is part of the reply.
         self._shown: list[bool] = []
@@ -33,7 +35,7 @@ class StopFilter:
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, self.met = min(found)
             self._held = text[:start]
-            return self.flush()
+            return self.flush() + (self.met if self.met in self._included else "")
         # Each start that fails is released, so the work goes by the reply's length, however the stops overlap.
         return self._release(next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:])))
 

@@ -55,6 +55,12 @@ class Tokenizer:
         except (TypeError, UnicodeError) as error:
             raise InvalidRequestError("the prompt is not valid Unicode", "prompt") from error
 
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and after it."""
+        encoding = self._backend.encode("a")
+        own = [place for place, source in enumerate(encoding.sequence_ids) if source is not None] or [0]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from baton.core.request import Request
 from baton.core.state import Unit
 from baton.core.step import StepPlan
 from baton.protocol.control import Hello, Report
@@ -19,12 +20,10 @@ class InterruptStep(NamedTuple):
 
 
 class CompileGrammar(NamedTuple):
-    """Answer with `grammar_ready`, once it has also taken in the output of earlier attempts."""
+    """Or whatever else masks tokens. Answer with `grammar_ready`, once it has taken in earlier attempts' output."""
 
     attempt: str
-    grammar: str
-    prompt_length: int
-    tokens: list[int]
+    request: Request
 
 
 class StopCompiling(NamedTuple):

@@ -188,9 +188,9 @@ class Worker:
         if request.max_length > self.config.max_length:
             error = f"{request.max_length} tokens exceed this worker's limit of {self.config.max_length}"
             self._outputs.append(Output(submit.attempt, finish="error", error=error))
-        elif (shaping := request.sampling.shaping) and shaping.grammar:
+        elif (shaping := request.sampling.shaping) and shaping.has_masks:
             self._compiling[submit.attempt] = submit
-            self._actions.append(CompileGrammar(submit.attempt, shaping.grammar, shaping.prompt_length, request.tokens))
+            self._actions.append(CompileGrammar(submit.attempt, request))
         else:
             self._enqueue(submit)
 
