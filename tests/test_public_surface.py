@@ -12,7 +12,8 @@ from baton.cli.main import command_parser
 from baton.deploy.options import Options
 from support.engines import Server
 
-HTTP = "--host --port --api-key --admin-key --served-model-name --shutdown-timeout"
+HTTP = """--host --port --api-key --admin-key --served-model-name --shutdown-timeout --sse-keep-alive-interval
+    --allowed-origins --allowed-methods --allowed-headers --allow-credentials"""
 LOG = "--log-format --enable-log-requests"
 TARGETS = "--ttft-ms --itl-ms --gap-ms --json --plot --trace --requests --input-tokens --output-tokens"
 STEPS = """--revision --dtype --quantization --device --threads --max-model-len --max-num-seqs --max-num-batched-tokens
@@ -35,7 +36,8 @@ FLAGS = {
 FIELDS = {
     "SamplingParams": """max_tokens min_tokens temperature top_p top_k min_p repetition_penalty presence_penalty
         frequency_penalty logit_bias seed stop stop_token_ids ignore_eos logprobs echo json_schema regex choice
-        cache_salt""",
+        cache_salt allowed_token_ids bad_words thinking_token_budget truncate_prompt_tokens truncation_side
+        skip_special_tokens include_stop_str_in_output""",
     "Completion": """text token_ids finish_reason prompt_token_ids cached_tokens logprobs top_logprobs reasoning
         tool_calls""",
 }
@@ -50,7 +52,7 @@ ARGUMENTS = {
 ROUTES = {
     "GET": "/ /health /status /metrics /get_load /openapi.json /v1/models /v1/models/m",
     "POST": """/v1/completions /v1/chat/completions /v1/responses /v1/messages /v1/messages/count_tokens /tokenize
-        /detokenize""",
+        /detokenize /v1/completions/render /v1/chat/completions/render""",
     "PATCH": "/workers/both-0",
 }
 WORKER_STATUS = """id role host hardware pid kernels restarts state running waiting pools page_tokens transports
@@ -70,6 +72,7 @@ METRICS = {
         baton:handoffs_failed_total baton:handoff_bytes_total baton:prefill_tokens_total baton:leases
         baton:leases_expired_total""",
     "finished_reason": "vllm:request_success_total",
+    "block_size num_gpu_blocks": "vllm:cache_config_info",
     "phase": "baton:cancellations_total",
     "worker kind state": "baton:pool_units",
     "worker role": "baton:worker_ready",
@@ -120,6 +123,10 @@ def test_commands_and_flags(command, capsys):
 def test_routes(server, method):
     statuses = {path: server.http.request(method, path, json={}).status_code for path in ROUTES[method].split()}
     assert statuses == dict.fromkeys(statuses, 200 if method == "GET" else 400)
+
+
+def test_no_other_site_may_call_by_default(server):
+    assert "Access-Control-Allow-Origin" not in server.http.get("/health", headers={"Origin": "null"}).headers
 
 
 def test_status(server):

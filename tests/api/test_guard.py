@@ -10,11 +10,15 @@ import anthropic
 import openai
 import pytest
 
+from baton import StartupError
+from baton.cli.main import command_parser
+from baton.cli.serving import Http
 from support.chats import HI
 from support.engines import BATON, Server, counter, is_idle, random_prompt, wait_until
 from support.planting import RAISING_PROMPT
 
 KEY = {"Authorization": "Bearer first"}
+SITE = "https://chat.example"
 SECRET_TEXT = "my secret recipe"
 
 
@@ -22,7 +26,8 @@ SECRET_TEXT = "my secret recipe"
 def server(tiny, plants):
     template = "{{ messages[0].content }}{% if escape %}{{ messages.__class__.__mro__ }}{% endif %}"
     env = plants.env | {"BATON_ADMIN_KEY": "boss"}
-    with Server(tiny("llama"), "--api-key", "first", "second", "--chat-template", template, env=env) as server:
+    cors = "--allowed-origins", json.dumps([SITE]), "--allowed-methods", '["POST", "PATCH"]', "--allow-credentials"
+    with Server(tiny("llama"), "--api-key", "first", "second", "--chat-template", template, *cors, env=env) as server:
         server.http.headers.update(KEY)
         yield server
 
@@ -41,6 +46,38 @@ def test_every_route_but_health_needs_a_key(server):
         for right in (KEY, {"Authorization": "bearer second"}, {"x-api-key": "second"}):
             assert status(path, **right) != 401, path
     assert status("/health") == 200
+
+
+def test_only_the_named_sites_may_call(server):
+    def preflight(path="/v1/messages", origin=SITE, method="POST"):
+        asked = {"Access-Control-Request-Method": method, "Access-Control-Request-Headers": "x-api-key"}
+        response = server.http.options(path, headers={"Origin": origin, "Authorization": "", **asked})
+        return response.is_success and response.headers["Access-Control-Allow-Origin"]
+
+    assert preflight() == SITE
+    assert not preflight(origin="https://other.example")
+    assert not preflight(method="GET")
+    assert not preflight("/workers/both-0", method="PATCH")
+    for fields, key, status in (({}, KEY, 200), ({"stream": True}, KEY, 200), ({}, {"Authorization": ""}, 401)):
+        response = server.http.post("/v1/completions", json={"prompt": "Hi", **fields}, headers={"Origin": SITE, **key})
+        allowed = [response.headers[f"Access-Control-Allow-{what}"] for what in ("Origin", "Credentials")]
+        assert (response.status_code, allowed) == (status, [SITE, "true"])
+        assert "X-Request-Id" in response.headers["Access-Control-Expose-Headers"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (["--allowed-origins", "*"], "must be a JSON list"),
+        (["--allowed-origins", f'["{SITE}/"]'], "SCHEME://HOST"),
+        (["--allow-credentials"], "until --allowed-origins"),
+        (["--sse-keep-alive-interval", "nan"], "from 0 to 86400"),
+    ],
+)
+def test_http_flags_that_are_refused(flags, problem, capsys):
+    with pytest.raises((SystemExit, StartupError)) as caught:
+        Http.take_from(vars(command_parser().parse_args(["serve", "m", *flags])), "m")
+    assert problem in f"{caught.value}{capsys.readouterr().err}"
 
 
 def test_the_official_clients_send_it(server):

@@ -1,6 +1,7 @@
 """Workers are killed, frozen and stopped in every phase, and the client's stream does not change."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from baton import LLM, GenerationError
+from support.chats import TEMPLATES
 from support.engines import HANDOFF_FLAGS, Server, counter, is_idle, random_prompt, wait_until, workers
 from support.planting import KILLING_PROMPT, RAISING_PROMPT, Plants
 
@@ -37,7 +39,8 @@ def all_ready(server):
 @pytest.fixture(scope="module")
 def planted(tiny, tmp_path_factory):
     plants = Plants(tmp_path_factory.mktemp("plants"))
-    with Server(tiny("granite"), *HANDOFF_FLAGS, "--no-enable-prefix-caching", env=plants.env) as server:
+    flags = "--no-enable-prefix-caching", "--chat-template", TEMPLATES["always thinking"]
+    with Server(tiny("granite"), *HANDOFF_FLAGS, *flags, env=plants.env) as server:
         yield server, plants, stream(server)
 
 
@@ -67,6 +70,48 @@ def test_the_stream_goes_on_unchanged(planted, victim, phase, how):
     handoffs = counter(server, "handoffs_in")
     assert stream(server) == undisturbed
     assert counter(server, "handoffs_in") == handoffs + 1
+
+
+def test_restrictions_and_truncation_go_on_unchanged(planted, tiny):
+    """The worker dies in the middle of a forced `</think>`, or before the reasoning has ended."""
+    server, plants, _ = planted
+    shown = {"skip_special_tokens": False, "include_stop_str_in_output": True, "ignore_eos": True, "stop": "4<|end|>4"}
+    digits = {"allowed_token_ids": [0, 17, 18, 19, 20], "bad_words": ["11", "23", "444"], **shown}
+    shared = {"max_tokens": 60, "temperature": 3, "seed": 3, "truncate_prompt_tokens": 300}
+    messages = [{"role": "user", "content": "7" * 3000}]
+    asked = [
+        shared | {"thinking_token_budget": 8, **digits},
+        shared | {"thinking_token_budget": 20, "regex": "[ab]{9}"},
+    ]
+
+    def reply(fields):
+        body = {"messages": messages, "logprobs": True, "guided_regex": fields.get("regex"), **fields}
+        (choice,) = server.http.post("/v1/chat/completions", json=body).json()["choices"]
+        message = choice["message"]
+        return message["reasoning"], message["content"], [one["logprob"] for one in choice["logprobs"]["content"]]
+
+    with LLM(tiny("granite"), chat_template=TEMPLATES["always thinking"], speculative_tokens=4) as alone:
+        expected = [
+            (one.reasoning, one.text, one.logprobs) for f in asked for one in alone.chat(messages, logprobs=0, **f)
+        ]
+    assert re.fullmatch(r"([1-4]|<\|end\|>){8}", expected[0][0])
+    assert "<|end|>" in expected[0][1]
+    assert re.fullmatch("[ab]{9}", expected[1][1])
+
+    handoffs = counter(server, "handoffs_in")
+    assert list(map(reply, asked)) == expected
+    assert counter(server, "handoffs_in") == handoffs + 2
+    plants.turn_on("hold-step-from-310")
+    with ThreadPoolExecutor(2) as pool:
+        disturbed = pool.map(reply, asked)
+        plants.reached("step")
+        wait_until(lambda: server.status()["requests"] == 2)
+        before = workers(server)["decode-0"]
+        os.kill(before["pid"], signal.SIGKILL)
+        plants.clear()
+        assert list(disturbed) == expected
+    wait_until(lambda: workers(server)["decode-0"]["restarts"] > before["restarts"])
+    wait_until(lambda: all_ready(server) and is_idle(server))
 
 
 def test_a_grammar_penalties_and_a_half_matched_stop_resume_exactly(planted):

@@ -11,6 +11,7 @@ import time
 import httpx
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from baton.core.request import Request
 from baton.engine.tickets import Tickets
@@ -68,6 +69,55 @@ def test_behind_the_real_vllm_router(servers):
             router.kill()
     assert (counter(decode, "handoffs_in"), is_idle(prefill), is_idle(decode)) == (3, True, True)
     assert decode.http.get("/get_load").json() == {"load": 0}
+
+
+LONG = [{"role": "user", "content": "Tell me of the mill. " * 9}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "said"),
+    [
+        ("/v1/completions", {"prompt": LONG[0]["content"], "truncate_prompt_tokens": 50}, "choices"),
+        ("/v1/chat/completions", {"messages": LONG, "allowed_token_ids": [17, 18], "bad_words": ["111"]}, "choices"),
+        ("/v1/messages", {"messages": LONG}, "content"),
+        ("/v1/responses", {"input": LONG}, "output"),
+    ],
+)
+def test_every_route_as_llm_ds_sidecar_calls_it(servers, path, fields, said):
+    (prefill, decode), is_responses = servers, path == "/v1/responses"
+    body = {"max_tokens": 9, "max_output_tokens": 9, "seed": 1, "temperature": 1, "cache_salt": path, **fields}
+    limits = ["max_output_tokens"] if is_responses else ["max_tokens", "max_completion_tokens", "min_tokens"]
+    nowhere = dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
+    asking = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, **nowhere}, "stream": False}
+    params = prefill.http.post(path, json=body | asking | dict.fromkeys(limits, 1)).json()["kv_transfer_params"]
+
+    def content(**more):
+        items = decode.http.post(path, json=body | more).json()[said]
+        return [item["content"] for item in items] if is_responses else items
+
+    before = counter(decode, "prefill_tokens")
+    handed_off = content(kv_transfer_params=params)
+    assert counter(decode, "prefill_tokens") - before == 1
+    assert handed_off == content() != []
+
+
+def test_what_llm_ds_scheduler_reads(servers):
+    server, _ = servers
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    ((_, labels, value, *_),) = next(one.samples for one in families if one.name == "vllm:cache_config_info")
+    (worker,) = server.status()["workers"]
+    assert (labels["block_size"], labels["num_gpu_blocks"], value) == ("16", str(worker["pools"]["full"]["total"]), 1)
+
+    def tokens(**body):
+        return server.http.post("/tokenize", json=body).json()["tokens"]
+
+    chat = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": "warm up"}]}]}
+    rendered = server.http.post("/v1/chat/completions/render", json=chat | {"stream": True}).json()
+    assert rendered["token_ids"] == tokens(**chat) != []
+    body = {"model": "m", "prompt": ["One mill.", "Two mills."], "truncate_prompt_tokens": 3}
+    rendered = server.http.post("/v1/completions/render", json=body).json()
+    assert [one["token_ids"] for one in rendered] == [tokens(prompt=text)[-3:] for text in body["prompt"]]
+    assert server.http.post("/v1/completions/render", json=body | {"model": "other"}).status_code == 404
 
 
 def test_a_bad_ticket_costs_a_local_prefill_and_dials_nothing(servers):

@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 
 from starlette.exceptions import HTTPException
@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.anthropic.replies import MessagesWriter
 from baton.api.anthropic.requests import CountTokensBody, MessagesBody
-from baton.api.bodies import Body, Call, GeneratingBody, decode_body
+from baton.api.bodies import AnyBody, Body, Call, GeneratingBody, TransferParams, decode_body
+from baton.api.cors import Cors
 from baton.api.engine import Engine
 from baton.api.generation import Generation
 from baton.api.guard import Guard, Keys
@@ -24,11 +25,11 @@ from baton.api.operations import Operations
 from baton.api.preparation import Preparation
 from baton.api.responses.replies import ResponsesWriter
 from baton.api.responses.requests import ResponsesBody
-from baton.api.tokens import DetokenizeBody, TokenizeBody
+from baton.api.tokens import DetokenizeBody, TokenizeBody, render
 from baton.api.writer import Context, Json, Writer
 from baton.core.errors import InvalidRequestError
 from baton.text.grammars import needs_grammar
-from baton.text.prompts import Prompt
+from baton.text.prompts import Prompt, Prompter
 from baton.text.reply import Reply
 
 TextBody = TokenizeBody | DetokenizeBody | CountTokensBody
@@ -38,6 +39,10 @@ _GENERATING: dict[str, tuple[type[GeneratingBody], type[Writer]]] = {
     "/v1/responses": (ResponsesBody, ResponsesWriter),
     "/v1/messages": (MessagesBody, MessagesWriter),
 }
+_RENDERING: dict[str, type[GeneratingBody]] = {
+    "/v1/completions/render": CompletionBody,
+    "/v1/chat/completions/render": ChatBody,
+}
 _TEXT_ONLY: dict[str, type[TextBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
@@ -46,16 +51,20 @@ _TEXT_ONLY: dict[str, type[TextBody]] = {
 
 
 class _Api:
-    def __init__(self, engine: Engine, model_names: Sequence[str], preparation: Preparation) -> None:
+    def __init__(
+        self, engine: Engine, model_names: Sequence[str], preparation: Preparation, keep_alive_s: float
+    ) -> None:
+        self._keep_alive_s = keep_alive_s
         self._engine = engine
         self._model_names = model_names
         self._preparation = preparation
         self._started = int(time.time())
 
     async def generate(self, body_type: type[GeneratingBody], writer_type: type[Writer], request: Request) -> Response:
-        body, call, replies = await self._preparation.attend(request, partial(self._prepare, body_type))
+        body, replies = await self._preparation.attend(request, partial(self._prepare, body_type))
         model = self._known_model(body.model)
-        generation = Generation(self._engine, replies, request.scope["request_id"], call.ticket)
+        transfer = body.kv_transfer_params or TransferParams()
+        generation = Generation(self._engine, replies, request.scope["request_id"], transfer.baton_ticket)
         writer = writer_type(Context(generation, self._engine.prompter.tokenizer, model), body)
 
         def with_ticket() -> Json:
@@ -65,14 +74,19 @@ class _Api:
             }
 
         return GeneratedResponse(
-            writer, streamed=bool(body.stream), last_fields=with_ticket if call.wants_ticket else dict
+            writer,
+            streamed=bool(body.stream),
+            last_fields=with_ticket if transfer.do_remote_decode else dict,
+            keep_alive_s=self._keep_alive_s,
         )
 
-    async def work_on_text(self, body_type: type[TextBody], request: Request) -> Response:
+    async def work_on_text(
+        self, body_type: type[AnyBody], work: Callable[[AnyBody, Prompter], object], request: Request
+    ) -> Response:
         def answer(data: bytearray) -> Response:
             body = decode_body(data, body_type)
             self._known_model(body.model)
-            return json_response(body.answer(self._engine.prompter))
+            return json_response(work(body, self._engine.prompter))
 
         preparation = self._preparation
         return await preparation.attend(request, lambda data: preparation.run(partial(answer, data), len(data)))
@@ -86,9 +100,7 @@ class _Api:
     async def openapi(self, request: Request) -> Response:
         return json_response(_description())
 
-    async def _prepare(
-        self, body_type: type[GeneratingBody], data: bytearray
-    ) -> tuple[GeneratingBody, Call, list[Reply]]:
+    async def _prepare(self, body_type: type[GeneratingBody], data: bytearray) -> tuple[GeneratingBody, list[Reply]]:
         prompter = self._engine.prompter
 
         def replies_to(call: Call, prompts: list[Prompt]) -> list[Reply]:
@@ -105,7 +117,7 @@ class _Api:
         body, call, prompts, replies = await self._preparation.run(read, len(data))
         if replies is None:
             replies = await self._preparation.run(partial(replies_to, call, prompts), len(data), slow=True)
-        return body, call, replies
+        return body, replies
 
     def _known_model(self, name: str | None) -> str:
         if name and name not in self._model_names:
@@ -121,22 +133,30 @@ class _Api:
 @cache
 def _description() -> Json:
     bodies: dict[str, type[Body]] = {path: body for path, (body, _) in _GENERATING.items()}
-    return describe_api({**bodies, **_TEXT_ONLY}, ["/v1/models", "/health", "/status"])
+    return describe_api({**bodies, **_RENDERING, **_TEXT_ONLY}, ["/v1/models", "/health", "/status"])
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     raise HTTPException(404)
 
 
-def create_app(engine: Engine, model_names: Sequence[str], keys: Keys) -> ASGIApp:
+def create_app(
+    engine: Engine, model_names: Sequence[str], keys: Keys, keep_alive_s: float = 0, cors: Cors | None = None
+) -> ASGIApp:
     preparation = Preparation(engine.closing)
-    api = _Api(engine, model_names, preparation)
+    api = _Api(engine, model_names, preparation, keep_alive_s)
+
+    def post(path: str, handler: Callable[..., Awaitable[Response]], *arguments: object) -> Route:
+        return Route(path, partial(handler, *arguments), methods=["POST"])
+
     routes = [
-        *(Route(path, partial(api.generate, *types), methods=["POST"]) for path, types in _GENERATING.items()),
-        *(Route(path, partial(api.work_on_text, body), methods=["POST"]) for path, body in _TEXT_ONLY.items()),
+        *(post(path, api.generate, *types) for path, types in _GENERATING.items()),
+        *(post(path, api.work_on_text, body, body.answer) for path, body in _TEXT_ONLY.items()),
+        *(post(path, api.work_on_text, body, render) for path, body in _RENDERING.items()),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         *Operations(engine, model_names[0], preparation).routes(),
         Route("/openapi.json", api.openapi),
     ]
-    return Guard(Router(routes, default=_not_found), keys)
+    app = Guard(Router(routes, default=_not_found), keys)
+    return cors.around(app) if cors else app

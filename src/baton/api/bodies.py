@@ -6,7 +6,7 @@ import dataclasses
 import gc
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -17,6 +17,7 @@ from baton.core.params import SamplingParams
 from baton.text.abandoning import stop_if_abandoned
 from baton.text.conversation import Conversation, unsupported
 from baton.text.prompts import Prompt, Prompter
+from baton.text.truncation import newest_turns, prompt_for
 
 MAX_BODY_BYTES = 32 << 20
 # Decoding holds the GIL for a time that goes by the number of values, and each needs one of these characters.
@@ -38,18 +39,17 @@ class Call(NamedTuple):
     add_special_tokens: bool = True
     # Cuts `max_tokens` to what the context has left, where otherwise the request would be refused.
     fit_to_context: bool = False
-    # From the server that has prefilled the prompt, and whether this is that server.
-    ticket: str | None = None
-    wants_ticket: bool = False
+    # Drops a chat's oldest turns, where otherwise the context would have no room for the reply.
+    drop_oldest_turns: bool = False
 
     def prompts_by(self, prompter: Prompter) -> list[Prompt]:
         prompts, tokens = [], 0
         for given in self.prompts:
             stop_if_abandoned()
             prompts.append(
-                prompter.chat_prompt(given)
-                if isinstance(given, Conversation)
-                else prompter.prompt(given, self.add_special_tokens)
+                newest_turns(prompter, given, self._reply_tokens(prompter.context_tokens))
+                if self.drop_oldest_turns and isinstance(given, Conversation)
+                else prompt_for(prompter, given, self._truncating_params(prompter), self.add_special_tokens)
             )
             if (tokens := tokens + self.choices * len(prompts[-1].tokens)) > MAX_CALL_TOKENS:
                 problem = f"the prompts, counted once for each choice, pass the limit of {MAX_CALL_TOKENS} tokens"
@@ -61,6 +61,26 @@ class Call(NamedTuple):
             return self.params
         room = max(1, prompter.context_tokens - len(prompt.tokens))
         return dataclasses.replace(self.params, max_tokens=min(self.params.max_tokens, room))
+
+    def _reply_tokens(self, context_tokens: int) -> int:
+        """The room that a shortened prompt leaves."""
+        if (wanted := self.params.max_tokens) is None:
+            return max(1, context_tokens // 8)
+        return min(wanted, context_tokens // 2) if self.fit_to_context else wanted
+
+    def _truncating_params(self, prompter: Prompter) -> SamplingParams:
+        if self.fit_to_context and self.params.max_tokens and self.params.truncate_prompt_tokens == -1:
+            return dataclasses.replace(self.params, max_tokens=self._reply_tokens(prompter.context_tokens))
+        return self.params
+
+
+class TransferParams(msgspec.Struct):
+    """vLLM's convention for routers that call a prefill server and then a decode server."""
+
+    # This is the prefill server.
+    do_remote_decode: bool | None = None
+    # From the server that has prefilled the prompt.
+    baton_ticket: str | None = None
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -77,13 +97,29 @@ class GeneratingBody(Body, kw_only=True):
     top_k: int | None = None
     seed: int | None = None
     cache_salt: str | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    kv_transfer_params: TransferParams | None = None
 
     def call(self) -> Call:
         raise NotImplementedError
 
     def _params(self, **fields: Any) -> SamplingParams:
-        shared = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed", "cache_salt")}
-        return SamplingParams(**shared, **fields)
+        """A dialect's own word for a field counts before the shared one."""
+        shared = {
+            name: value
+            for name in _SHARED_PARAMS
+            if fields.get(name) is None and (value := getattr(self, name)) is not None
+        }
+        return SamplingParams(**fields | shared)
+
+
+_SHARED_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)} & {*GeneratingBody.__struct_fields__}
 
 
 def template_variables(given: dict[str, Any] | None, thinking: bool | None, effort: str | None) -> dict[str, Any]:

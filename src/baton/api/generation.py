@@ -42,7 +42,9 @@ class Generation:
                 del self._unfinished[update.request]
                 if update.finish in ("error", "cancelled") and not reply.stopped_in_text:
                     if update.bad_grammar:
-                        raise InvalidRequestError(update.error, "response_format")
+                        shaping = reply.request.sampling.shaping
+                        param = "response_format" if shaping and shaping.grammar else "bad_words"
+                        raise InvalidRequestError(update.error, param)
                     raise GenerationError(update.error or "the request was cancelled")
             elif reply.stopped_in_text:
                 self._engine.cancel(update.request, answered=True)

@@ -1,9 +1,9 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""`/tokenize`, `/detokenize` and the render routes, as vLLM has them."""
 
 from typing import Any
 
-from baton.api.bodies import Body
-from baton.api.openai.requests import ending
+from baton.api.bodies import Body, GeneratingBody
+from baton.api.openai.requests import CompletionBody, ending
 from baton.api.writer import Json
 from baton.core.errors import InvalidRequestError
 from baton.text.conversation import Conversation, Message
@@ -42,3 +42,10 @@ class DetokenizeBody(Body, kw_only=True):
 
     def answer(self, prompter: Prompter) -> Json:
         return {"prompt": prompter.detokenize(self.tokens)}
+
+
+def render(body: GeneratingBody, prompter: Prompter) -> Json | list[Json]:
+    """The tokens that the same body would be answered from. A gateway picks a server by them."""
+    prompts = body.call().prompts_by(prompter)
+    rendered = [{"model": body.model, "token_ids": prompt.tokens, "features": None} for prompt in prompts]
+    return rendered if isinstance(body, CompletionBody) else rendered[0]

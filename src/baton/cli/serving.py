@@ -1,7 +1,10 @@
 """What the commands that run a server share."""
 
 import argparse
+import contextlib
+import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -31,6 +34,23 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call it (default: MODEL)")
     text = "how long running requests may take after SIGTERM (default: %(default)s)"
     add("--shutdown-timeout", type=float, default=25, metavar="S", help=text)
+    text = "a stream that is silent for this long gets a keep-alive; 0 for none (default: %(default)s)"
+    add("--sse-keep-alive-interval", type=float, default=15, metavar="S", help=text)
+    text = """sites whose pages may call the API, as '["https://a.example"]' or '["*"]' (default: none)"""
+    add("--allowed-origins", type=_json_strings, metavar="JSON", help=text)
+    for what in ("methods", "headers"):
+        add(
+            f"--allowed-{what}", type=_json_strings, metavar="JSON", help=f"the {what} that they may use (default: all)"
+        )
+    add("--allow-credentials", action="store_true", help="let them send cookies")
+
+
+def _json_strings(text: str) -> list[str]:
+    with contextlib.suppress(ValueError):
+        values = json.loads(text)
+        if isinstance(values, list) and all(isinstance(one, str) and re.fullmatch("[!-~]+", one) for one in values):
+            return values
+    raise argparse.ArgumentTypeError(f"""must be a JSON list of words in ASCII, such as '["*"]', not {text!r}""")
 
 
 def check_port(flag: str, port: int) -> None:
@@ -52,26 +72,51 @@ class Http:
     admin_keys: list[str]
     names: list[str]
     shutdown_timeout_s: float
+    keep_alive_s: float
+    # The fields of `Cors` that were given.
+    cors: dict[str, Any]
 
     @staticmethod
     def take_from(arguments: dict[str, Any], model: str) -> "Http":
         check_port("--port", port := arguments.pop("port"))
-        if not 0 <= (timeout_s := arguments.pop("shutdown_timeout")) <= 86_400:
-            raise StartupError(f"--shutdown-timeout must be from 0 to 86400, not {timeout_s}")
+        timeout_s = _seconds("--shutdown-timeout", arguments.pop("shutdown_timeout"))
+        keep_alive_s = _seconds("--sse-keep-alive-interval", arguments.pop("sse_keep_alive_interval"))
         api_keys = _keys("an API key", arguments.pop("api_key"), "BATON_API_KEY")
         admin_keys = _keys("an admin key", arguments.pop("admin_key"), "BATON_ADMIN_KEY")
         names = arguments.pop("served_model_name") or [model]
-        return Http(arguments.pop("host"), port, api_keys, admin_keys, names, timeout_s)
+        return Http(arguments.pop("host"), port, api_keys, admin_keys, names, timeout_s, keep_alive_s, _cors(arguments))
 
     def serve(self, make_engine: Callable[[], "RouterEngine"]) -> None:
         import uvloop
 
+        from baton.api.cors import Cors
         from baton.api.guard import Keys
         from baton.serve.server import claim_port, serve_http
 
-        keys = Keys(self.api_keys, self.admin_keys)
+        keys, cors = Keys(self.api_keys, self.admin_keys), Cors(**self.cors) if self.cors else None
         with claim_port(self.host, self.port) as sock:
-            uvloop.run(serve_http(make_engine(), sock, self.names, keys, self.shutdown_timeout_s))
+            uvloop.run(
+                serve_http(make_engine(), sock, self.names, keys, self.shutdown_timeout_s, self.keep_alive_s, cors)
+            )
+
+
+def _seconds(flag: str, seconds: float) -> float:
+    if not 0 <= seconds <= 86_400:
+        raise StartupError(f"{flag} must be from 0 to 86400, not {seconds}")
+    return seconds
+
+
+def _cors(arguments: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: arguments.pop(f"allowed_{name}") for name in ("origins", "methods", "headers")}
+    fields["credentials"] = arguments.pop("allow_credentials") or None
+    given = {name: value for name, value in fields.items() if value is not None}
+    if given and "origins" not in given:
+        raise StartupError("no other site may call the API until --allowed-origins names it; give that flag too")
+    for origin in given.get("origins", ()):
+        # A browser sends it in just this form, so any other would never match.
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*A-Z]+", origin):
+            raise StartupError(f"--allowed-origins takes * or SCHEME://HOST[:PORT] in lower case, not {origin!r}")
+    return given
 
 
 def _keys(kind: str, given: list[str] | None, variable: str) -> list[str]:

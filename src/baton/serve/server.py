@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import uvicorn
 
 from baton.api.app import create_app
+from baton.api.cors import Cors
 from baton.api.guard import Keys
 from baton.core.errors import StartupError
 from baton.engine.base import RouterEngine
@@ -64,7 +65,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    engine: RouterEngine, sock: socket.socket, names: Sequence[str], keys: Keys, shutdown_timeout_s: float
+    engine: RouterEngine,
+    sock: socket.socket,
+    names: Sequence[str],
+    keys: Keys,
+    shutdown_timeout_s: float,
+    keep_alive_s: float,
+    cors: Cors | None,
 ) -> None:
     loop = asyncio.get_running_loop()
 
@@ -72,7 +79,7 @@ async def serve_http(
         admit_worker = engine.admit if isinstance(engine, ClusterEngine) else None
 
     config = uvicorn.Config(
-        create_app(engine, names, keys),
+        create_app(engine, names, keys, keep_alive_s, cors),
         http=ClientOrWorker,
         ws="none",
         lifespan="off",

@@ -72,6 +72,8 @@ class _Workers(Collector):
         yield self._gauge("vllm:num_requests_running", "Requests that hold state.", len(self._router.jobs) - waiting)
         yield self._gauge("vllm:num_requests_waiting", "Requests in a queue.", waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "The held share of the fullest kind of pool.", _usage(members))
+        if members:
+            yield self._cache_config(_decoders(members))
         labels = ["model_name", "worker"]
         for field, (name, text) in _WORKER_COUNTERS.items():
             counter = CounterMetricFamily(name, text, labels=labels)
@@ -90,14 +92,27 @@ class _Workers(Collector):
                     units.add_metric([self._model, member.id, kind, state], count)
         yield from (ready, leases, units)
 
+    def _cache_config(self, decoders: list[Member]) -> Metric:
+        """A gateway keeps its own picture of each server's prefix cache, of this size."""
+        paged = [one.status.pools.get("full") or one.status.pools.get("window") for one in decoders]
+        sizes = decoders[0].hello.page_tokens, sum(pool.total for pool in paged if pool)
+        text = "Tokens in a page, and pages over the workers that decode."
+        info = GaugeMetricFamily("vllm:cache_config_info", text, labels=["model_name", "block_size", "num_gpu_blocks"])
+        info.add_metric([self._model, *map(str, sizes)], 1)
+        return info
+
     def _gauge(self, name: str, text: str, value: float) -> Metric:
         gauge = GaugeMetricFamily(name, text, labels=["model_name"])
         gauge.add_metric([self._model], value)
         return gauge
 
 
+def _decoders(members: Collection[Member]) -> list[Member]:
+    """Their pools are what a new request waits for, and where a conversation stays."""
+    return [one for one in members if one.role != "prefill"] or list(members)
+
+
 def _usage(members: Collection[Member]) -> float:
-    """Over the workers that decode, since their pools are what a new request waits for."""
-    pools = [one.status.pools for one in members if one.role != "prefill"] or [one.status.pools for one in members]
+    pools = [one.status.pools for one in _decoders(members)]
     kinds = pools[0] if pools else ()
     return max((sum(one[k].used for one in pools) / sum(one[k].total for one in pools) for k in kinds), default=0)

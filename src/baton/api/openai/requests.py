@@ -50,18 +50,9 @@ class StructuredOutputs(Struct):
     whitespace_pattern: Any = None
 
 
-class TransferParams(Struct):
-    """vLLM's convention for routers that call a prefill server and then a decode server."""
-
-    do_remote_decode: bool | None = None
-    baton_ticket: str | None = None
-
-
 class OpenAIBody(GeneratingBody, kw_only=True):
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "allowed_token_ids": (),
         "audio": (),
-        "bad_words": ([],),
         "best_of": (1,),
         "chat_template": (),
         "documents": ([],),
@@ -69,7 +60,6 @@ class OpenAIBody(GeneratingBody, kw_only=True):
         "functions": ([],),
         "guided_grammar": (),
         "guided_whitespace_pattern": (),
-        "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "logits_processors": ([],),
         "modalities": (["text"], []),
@@ -77,10 +67,8 @@ class OpenAIBody(GeneratingBody, kw_only=True):
         "prompt_logprobs": (),
         "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
         "structural_tag": (),
         "suffix": ("",),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "web_search_options": (),
     }
@@ -104,11 +92,6 @@ class OpenAIBody(GeneratingBody, kw_only=True):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
-    kv_transfer_params: TransferParams | None = None
-
-    def _transfer(self) -> dict[str, Any]:
-        params = self.kv_transfer_params or TransferParams()
-        return {"ticket": params.baton_ticket, "wants_ticket": bool(params.do_remote_decode)}
 
     def _choices(self, prompts: int) -> int:
         check_number("n", self.n, int, 1, MAX_CHOICES_PER_PROMPT)
@@ -174,9 +157,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
             self._openai_params(16 if self.max_tokens is None else self.max_tokens, self.logprobs),
             self._prompts(),
         )
-        return Call(
-            prompts, params, self._choices(len(prompts)), self.add_special_tokens is not False, **self._transfer()
-        )
+        return Call(prompts, params, self._choices(len(prompts)), self.add_special_tokens is not False)
 
     def _prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -260,7 +241,7 @@ class ChatBody(OpenAIBody, kw_only=True):
         if self.echo:
             raise unsupported("echo, in a chat,", "echo")
         params = self._openai_params(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None)
-        return Call([self.conversation()], params, self._choices(1), **self._transfer())
+        return Call([self.conversation()], params, self._choices(1))
 
     def conversation(self) -> Conversation:
         return Conversation(
