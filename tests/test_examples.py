@@ -12,6 +12,8 @@ PRINTS = {
     "stream.py": "Paris",
     "extract.py": "Capital(city='Paris'",
     "survive_a_crash.py": "identical: True",
+    # This model is too small to call a tool. `tests/api/test_real_tools.py` has one that does.
+    "tool_loop.py": "answer: ",
 }
 
 

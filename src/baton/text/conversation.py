@@ -118,6 +118,12 @@ class Tool(Struct, frozen=True):
         )
 
 
+def listed(tools: list[Tool]) -> list[dict[str, Any]]:
+    """A deferred tool is described where the history loads it, so that the start of the prompt stays as it was."""
+    given = [tool.for_template for tool in tools]
+    return [tool for tool in given if tool.get("defer_loading") is not True] or given
+
+
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: list[Message]
     # In OpenAI's shape.

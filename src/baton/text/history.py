@@ -54,6 +54,11 @@ def with_system_turn(messages: History) -> History:
     return messages if _leading_system_turns(messages) else [{"role": "system", "content": ""}, *messages]
 
 
+def with_instructions(messages: History, text: str) -> History:
+    system, *rest = with_system_turn(messages)
+    return [system | {"content": f"{system['content']}\n\n{text}".lstrip()}, *rest]
+
+
 def _with_arguments(message: dict[str, Any], respell: Callable[[Any], Any]) -> dict[str, Any]:
     calls = [
         call | {"function": call["function"] | {"arguments": respell(call["function"].get("arguments", {}))}}
@@ -89,6 +94,20 @@ def _later_system_as_user(messages: History) -> History:
     """The text stays in its place, so that the prefix before it stays cached."""
     count = _leading_system_turns(messages)
     return messages[:count] + _system_as_user(messages[count:])
+
+
+def later_system_in_place(messages: History) -> History:
+    """Each joins the result or the user's text before it. As a turn of the user's, it would end a run of reasoning."""
+    count = _leading_system_turns(messages)
+    runs = [[message] for message in messages[:count]]
+    for message in messages[count:]:
+        if message["role"] not in _SYSTEM_ROLES:
+            runs.append([message])
+        elif runs[-1][0]["role"] in ("user", "tool"):
+            runs[-1].append(message)
+        else:
+            runs.append([message | {"role": "user"}])
+    return list(map(_joined, runs))
 
 
 def _system_as_user(messages: History) -> History:

@@ -3,9 +3,8 @@
 import functools
 import hashlib
 import itertools
-import logging
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,12 +14,10 @@ from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
 from baton.core.request import Request
 from baton.text.abandoning import stop_if_abandoned
-from baton.text.calls.known import call_format
-from baton.text.calls.plain import PLAIN_JSON
 from baton.text.calls.shared.format import Chat
 from baton.text.calls.shared.types import ArgumentTypes
 from baton.text.constraints import Compiler
-from baton.text.conversation import Conversation
+from baton.text.conversation import Conversation, listed
 from baton.text.grammars import Calling, write_grammar
 from baton.text.message import Layout
 from baton.text.reasoning import start_after
@@ -28,6 +25,7 @@ from baton.text.rendering import render_all_text
 from baton.text.reply import Reply
 from baton.text.restricting import Restrictor
 from baton.text.shaping import sampling_for, settle_sampling
+from baton.text.templates import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 
 # For texts that are only counted, and so need not fit the context.
@@ -110,12 +108,9 @@ class Prompter:
             raise InvalidRequestError("messages is empty", "messages")
         tools, callable_tools = conversation.parsed_tools()
         template = self.tokenizer.template(with_tools=bool(tools))
-        calls = call_format(template)
-        if callable_tools and calls is PLAIN_JSON:
-            _warn_of_unknown_format()
         messages = [message.for_template() for message in conversation.messages]
-        given = Chat(messages, [tool.for_template for tool in tools], conversation.template_variables)
-        chat = calls.adapt(given, template)
+        given = Chat(messages, listed(tools), conversation.template_variables)
+        calls, chat = self._chat_template(template).fit(given, may_call=bool(callable_tools))
         render = functools.partial(
             self.tokenizer.render,
             template,
@@ -157,6 +152,11 @@ class Prompter:
         stops, salt = eos | frozenset(params.stop_token_ids), (params.cache_salt or "").encode(errors="surrogatepass")
         sampling = settle_sampling(params, self.sampling_defaults, stops, grammar)
         return Request([], 0, 0, sampling, stops, cache_salt=salt and hashlib.sha256(salt).digest())
+
+    @functools.cached_property
+    def _chat_template(self) -> Callable[[str], ChatTemplate]:
+        """By its source, so that each is tried once."""
+        return functools.cache(functools.partial(ChatTemplate, self.tokenizer))
 
     @property
     def _context_limit(self) -> tuple[int, str]:
@@ -222,11 +222,3 @@ def _too_long(tokens: int, size: str, limit: tuple[int, str], param: str = "prom
         f"This model's maximum context length is {most} tokens ({source}), and {size}"
     )
     return InvalidRequestError(problem, param, "context_length_exceeded")
-
-
-@functools.cache
-def _warn_of_unknown_format() -> None:
-    logging.getLogger("baton").warning(
-        "the chat template has no tool-call format that Baton knows, so the model may never see or call the tools; "
-        "a required or named tool_choice still works, and so does another --chat-template"
-    )

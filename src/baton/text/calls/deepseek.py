@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.text.calls.shared.format import CallFormat, Chat
 from baton.text.calls.shared.sections import SectionCalls
-from baton.text.history import as_text, with_system_turn
+from baton.text.history import as_text, with_instructions
 
 
 def _marker(words: str) -> str:
@@ -19,8 +19,7 @@ class _DeepSeek(SectionCalls):
         switch = {"thinking": chat.variables["enable_thinking"]} if "enable_thinking" in chat.variables else {}
         messages = chat.messages
         if chat.tools and not re.search(r"\btools\b", template):
-            system, *rest = with_system_turn(messages)
-            messages = [system | {"content": f"{system['content']}\n\n{self._listing(chat)}".lstrip()}, *rest]
+            messages = with_instructions(messages, self._listing(chat))
         chat = Chat(messages, chat.tools, switch | chat.variables)
         # Before V3.1 they leave out calls, or the markers around them.
         return self.with_calls_in_text(chat, self._spell_call) if "```json" in template else chat

@@ -21,6 +21,8 @@ _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class _Harmony(CallFormat):
+    frames_all_replies = True
+
     def markers(self, *, with_tools: bool) -> set[str]:
         return {_CHANNEL, _CONSTRAIN, _MESSAGE, *_BODY_ENDS}
 

@@ -43,6 +43,8 @@ class CallFormat:
     """
 
     arguments_are_json: ClassVar[bool] = True
+    # Even an answer is written in it, so no other format can stand in.
+    frames_all_replies: ClassVar[bool] = False
 
     opener: str = ""
     before: str = ""
@@ -59,6 +61,11 @@ class CallFormat:
     lead: str = ""
     # These end a reply, whether or not the model's config counts them as EOS.
     ends: tuple[str, ...] = ()
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Where a run may begin, within the content."""
+        return self.opener, self.stray_opener
 
     def markers(self, *, with_tools: bool) -> set[str]:
         fields = astuple(self) if with_tools else ()
@@ -108,13 +115,17 @@ class CallFormat:
                 reader.put_back(spaces)
         if reader.tools and not self.opener:
             yield from self._read_run(reader, "")
-        openers = (self.opener, self.stray_opener) if reader.tools else ()
+        openers = self.openers if reader.tools else ()
         while (held := (yield from reader.trimmed_until(openers, reader.content))) is not None:
             yield from self._read_run(reader, held)
 
     def read_opening(self, reader: Reader) -> Reading[None]:
         yield from reader.skip(self.opener, self.stray_opener)
         yield from reader.skip_after_spaces(self.before.strip())
+
+    def read_closing(self, reader: Reader) -> Reading[None]:
+        yield from reader.skip_ending(self.after.strip())
+        yield from reader.skip_ending(self.closer)
 
     def another_follows(self, reader: Reader) -> Reading[bool]:
         if self.between is None:
@@ -161,8 +172,7 @@ class CallFormat:
         yield from self.read_opening(reader)
         while (yield from self.read_call(reader)):
             if not (yield from self.another_follows(reader)):
-                yield from reader.skip_ending(self.after.strip())
-                yield from reader.skip_ending(self.closer)
+                yield from self.read_closing(reader)
                 yield from reader.spaces()
                 return
             reader.mark()
