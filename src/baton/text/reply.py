@@ -106,8 +106,9 @@ class Reply:
 
     def _add_token(self, delta: Delta, token: int) -> None:
         may_stop = self.output_tokens > self._min_tokens
-        is_special = self._tokenizer.is_special(token) and not self._shows_special
-        if token in self._markers or not is_special:
+        is_marker = token in self._markers
+        is_special = self._tokenizer.is_special(token) and (is_marker or not self._shows_special)
+        if is_marker or not is_special:
             text, feed = self._decode(token), self._stops.feed_marker if is_special else self._stops.feed
             self._add(delta, feed(text) if may_stop else text)
         elif may_stop and (released := self._stops.feed_special(self._tokenizer.piece(token))):
