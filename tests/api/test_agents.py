@@ -30,8 +30,8 @@ def reciter(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=[[], HANDOFF_FLAGS], ids=["one worker", "handoff"])
-def server(request, reciter):
-    with Server(reciter, *request.param) as server:
+def server(request, reciter, plants):
+    with Server(reciter, *request.param, "--sse-keep-alive-interval", 0.05, env=plants.env) as server:
         yield server
 
 
@@ -118,9 +118,8 @@ def test_responses(server, next_turn_tokens):
         thought, _, *calls = response.output
         assert (response.status, thought.content[0].text, response.output_text) == ("completed", THOUGHT, TEXT)
         assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS
-    events = [
-        TypeAdapter(ResponseStreamEvent).validate_python(e.to_dict()) for e in create(input="Hi", stream=True, **fields)
-    ]
+    validate = TypeAdapter(ResponseStreamEvent).validate_python
+    events = [validate(event.to_dict()) for event in create(input="Hi", stream=True, **fields)]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert "".join(e.delta for e in events if e.type == "response.function_call_arguments.delta") == "".join(
         c.arguments for c in calls
@@ -143,7 +142,7 @@ def test_responses(server, next_turn_tokens):
     ("fields", "named"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "computer"}]}, "computer"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
     ],
@@ -188,6 +187,46 @@ def test_how_messages_end(claude):
     assert ask(max_tokens=5) == ("Let me", "max_tokens", None)
     assert ask(output_config={"format": {"type": "json_schema", "schema": {"const": 7}}}) == ("7", "end_turn", None)
     assert ask([*HI, {"role": "assistant", "content": "\n\nLet me"}], max_tokens=1)[0] == " look.\n"
+
+
+def test_a_budget_cuts_thinking_short(claude):
+    message = claude.messages.create(
+        model="m", messages=HI, max_tokens=9, thinking={"type": "enabled", "budget_tokens": 1}
+    )
+    assert message.content[0].thinking == "They want"
+
+
+def test_no_tokens_asks_for_the_prompt_to_be_cached(claude):
+    fields = {"model": "m", "messages": HI, "system": "Keep this in mind. " * 9}
+    warming = claude.messages.create(max_tokens=0, **fields)
+    with claude.messages.stream(max_tokens=0, **fields) as stream:
+        again = stream.get_final_message()
+    for message in (warming, again):
+        assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert again.usage.cache_read_input_tokens > warming.usage.cache_read_input_tokens + 30
+
+
+@pytest.mark.parametrize(
+    ("path", "sign_of_life", "end"),
+    [
+        ("/v1/completions", ": keep-alive", "data: [DONE]"),
+        ("/v1/chat/completions", ": keep-alive", "data: [DONE]"),
+        ("/v1/messages", "event: ping", "event: message_stop"),
+        ("/v1/responses", "event: response.in_progress", "event: response.completed"),
+    ],
+)
+def test_a_stream_that_waits_is_kept_alive(server, plants, path, sign_of_life, end):
+    body = {"messages": HI, "input": "Hi", "max_tokens": 99, "stream": True}
+    body |= {"prompt": "Hi"} if path == "/v1/completions" else {}
+    plants.turn_on("hold-step-from-0")
+    with server.http.stream("POST", path, json=body) as response:
+        lines, seen = response.iter_lines(), []
+        try:
+            while seen.count(sign_of_life) < 2:
+                seen.append(next(lines))
+        finally:
+            plants.clear()
+        assert end in list(lines)
 
 
 def test_messages_errors_have_anthropics_shape(claude):

@@ -1,59 +1,24 @@
 """Each family's reasoning and calls through all three APIs, with the official clients, from an engine that recites."""
 
-import asyncio
 import contextlib
 import json
 
-import anthropic
-import anyio.from_thread
-import openai
 import pytest
-from starlette.testclient import TestClient
 
-from baton.api.app import create_app
-from baton.api.guard import Keys
-from baton.core.request import Token, Update
 from support.calls import written
 from support.chats import HI, TOOLS, calls_of
 from support.formats import FAMILIES
-from support.walkers import Walker
+from support.reciting import RecitingApi
 
 CALL = ("weather", {"city": "Łódź", "days": 2})
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 ANTHROPIC_TOOLS = [{"name": tool["name"], "input_schema": tool.get("parameters")} for tool in FLAT_TOOLS]
 
 
-class Reciter:
-    """Sends its text a token at a time, until a stop token or the limit. It does not end by itself."""
-
-    def __init__(self, prompter):
-        self.prompter, self.closing, self.text = prompter, asyncio.Event(), ""
-
-    def submit(self, requests, on_update, label, ticket):
-        (request,) = requests
-        tokens = self.prompter.tokenizer.encode(f"{self.text} and on and on")[
-            : request.max_length - len(request.tokens)
-        ]
-        for count, token in enumerate(tokens, 1):
-            finish = "stop" if token in request.stop_token_ids else "length" if count == len(tokens) else None
-            on_update(Update("only", [Token(token)], 0, finish))
-            if finish:
-                break
-        return ["only"]
-
-    def cancel(self, request_id, answered=False):
-        pass
-
-
-class Clients:
+class Clients(RecitingApi):
     def __init__(self, folder, style, as_tokens, stack):
-        self.walker, self.family = Walker(folder, style, as_tokens), FAMILIES[style]
-        self.engine = Reciter(self.walker.prompter)
-        self.http = TestClient(create_app(self.engine, ["m"], Keys()))
-        # One event loop for all requests, as in a server.
-        self.http.portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
-        self.openai = openai.OpenAI(base_url="http://testserver/v1", api_key="unused", http_client=self.http)
-        self.claude = anthropic.Anthropic(base_url="http://testserver", api_key="unused", http_client=self.http)
+        super().__init__(folder, style, as_tokens, stack)
+        self.family = FAMILIES[style]
 
     def chats(self, messages=HI, **fields):
         """Whole, and streamed."""

@@ -13,7 +13,7 @@ KILLING_PROMPT, RAISING_PROMPT = [398] * 6, [399] * 6
 
 class Plants:
     def __init__(self, folder):
-        self._folder = folder
+        self.folder = folder
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent / "plants"), os.environ.get("PYTHONPATH")]))
         self.env = {**os.environ, "PYTHONPATH": path, "BATON_TEST_PLANTS": str(folder)}
 
@@ -22,15 +22,15 @@ class Plants:
         """For the workers of an engine in this process, which get its import path."""
         with pytest.MonkeyPatch.context() as patch:
             patch.syspath_prepend(Path(__file__).parent / "plants")
-            patch.setenv("BATON_TEST_PLANTS", str(self._folder))
+            patch.setenv("BATON_TEST_PLANTS", str(self.folder))
             yield
 
     def turn_on(self, name):
-        (self._folder / name).touch()
+        (self.folder / name).touch()
 
     def reached(self, place):
-        wait_until((self._folder / f"reached-{place}").exists)
+        wait_until((self.folder / f"reached-{place}").exists)
 
     def clear(self):
-        for path in sorted(self._folder.iterdir()):
+        for path in sorted(self.folder.iterdir()):
             path.unlink(missing_ok=True)

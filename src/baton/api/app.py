@@ -15,9 +15,10 @@ from baton.api.anthropic.requests import CountTokensBody, MessagesBody
 from baton.api.bodies import AnyBody, Body, Call, GeneratingBody, TransferParams, decode_body
 from baton.api.cors import Cors
 from baton.api.engine import Engine
+from baton.api.errors import describe
 from baton.api.generation import Generation
 from baton.api.guard import Guard, Keys
-from baton.api.http import GeneratedResponse, json_response
+from baton.api.http import GeneratedResponse, events_response, json_response
 from baton.api.openai.replies import ChatWriter, CompletionWriter
 from baton.api.openai.requests import ChatBody, CompletionBody
 from baton.api.openapi import describe_api
@@ -61,7 +62,15 @@ class _Api:
         self._started = int(time.time())
 
     async def generate(self, body_type: type[GeneratingBody], writer_type: type[Writer], request: Request) -> Response:
-        body, replies = await self._preparation.attend(request, partial(self._prepare, body_type))
+        decoded: list[GeneratingBody] = []
+        try:
+            body, replies = await self._preparation.attend(request, partial(self._prepare, body_type, decoded.append))
+        except InvalidRequestError as error:
+            if decoded and (
+                events := writer_type.refusal_events(describe(error), decoded[0], self._known_model(decoded[0].model))
+            ):
+                return events_response(events)
+            raise
         model = self._known_model(body.model)
         transfer = body.kv_transfer_params or TransferParams()
         generation = Generation(self._engine, replies, request.scope["request_id"], transfer.baton_ticket)
@@ -100,7 +109,9 @@ class _Api:
     async def openapi(self, request: Request) -> Response:
         return json_response(_description())
 
-    async def _prepare(self, body_type: type[GeneratingBody], data: bytearray) -> tuple[GeneratingBody, list[Reply]]:
+    async def _prepare(
+        self, body_type: type[GeneratingBody], on_body: Callable[[GeneratingBody], None], data: bytearray
+    ) -> tuple[GeneratingBody, list[Reply]]:
         prompter = self._engine.prompter
 
         def replies_to(call: Call, prompts: list[Prompt]) -> list[Reply]:
@@ -109,6 +120,7 @@ class _Api:
         def read() -> tuple[GeneratingBody, Call, list[Prompt], list[Reply] | None]:
             body = decode_body(data, body_type)
             self._known_model(body.model)
+            on_body(body)
             prompts = (call := body.call()).prompts_by(prompter)
             # An echo is spelt out once for each choice.
             is_slow = needs_grammar(call.params, prompts[0].calling) or (call.params.echo and call.choices > 1)

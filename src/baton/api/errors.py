@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from baton.core.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
 
+CONTEXT_OVERFLOW = "context_length_exceeded"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",

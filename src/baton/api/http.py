@@ -24,6 +24,10 @@ def error_response(error: Exception, scope: Scope) -> Response:
     return json_response(problem.for_path(scope["path"]), problem.status, headers)
 
 
+def events_response(events: list[Json]) -> Response:
+    return Response(b"".join(_encode(event, True) for event in events), media_type="text/event-stream")
+
+
 async def hang_up(receive: Receive) -> None:
     """Returns when the client is gone. The body must have been read."""
     while (await receive())["type"] != "http.disconnect":
@@ -65,7 +69,7 @@ class GeneratedResponse(Response):
             async for event in writer.events():
                 await stream.send(event)
         except Exception as error:
-            last = _encode(writer.error_event(describe(error)), writer.names_events) + last
+            last = b"".join(_encode(one, writer.names_events) for one in writer.error_events(describe(error))) + last
         finally:
             keeping_alive.cancel()
         await send({"type": "http.response.body", "body": last})

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from baton.api.errors import Problem
 from baton.api.generation import Generation
 from baton.text.calls.shared.reader import Part
@@ -38,6 +40,15 @@ class Writer:
     def error_event(self, problem: Problem) -> Json:
         raise NotImplementedError
 
+    def error_events(self, problem: Problem) -> list[Json]:
+        """They end a stream that has failed."""
+        return [self.error_event(problem)]
+
+    @staticmethod
+    def refusal_events(problem: Problem, body: Any, model: str) -> list[Json]:
+        """For a refusal that clients recognise only in a stream. Any other gets its HTTP status."""
+        return []
+
     def keep_alive_event(self) -> Json | None:
         """What a silent stream sends. With None, it sends a comment."""
         return None
@@ -56,6 +67,14 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def object(self) -> Json:
+        """A call's arguments, where they have to be an object even if the call was cut short."""
+        try:
+            return msgspec.json.decode(self.text, type=Json)
+        except (msgspec.DecodeError, RecursionError):
+            return {}
 
 
 Change = tuple[Literal["open", "grow", "close"], Block]

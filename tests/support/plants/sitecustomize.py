@@ -4,6 +4,7 @@ Python imports this in each process that has its folder on the path. A plant is 
 """
 
 import asyncio
+import json
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ KILLING_TOKEN, RAISING_TOKEN = 398, 399
 
 
 def _plant(folder):
+    from baton.core.request import Token
     from baton.runner import runner
     from baton.transport import pages
 
@@ -31,6 +33,17 @@ def _plant(folder):
                 return True
         return False
 
+    scripts = {}
+
+    def recite(span, tokens):
+        """Each sequence takes the next script in the place of what the model says, and leaves its prompt."""
+        if span.sequence_id not in scripts and (path := min(folder.glob("script-*"), default=None)):
+            scripts[span.sequence_id] = dict(enumerate(json.loads(path.read_text()), span.report_from))
+            path.unlink()
+            (folder / path.name.replace("script", "prompt")).write_text(json.dumps(span.history[: span.report_from]))
+        script = scripts.get(span.sequence_id, {})
+        tokens[:] = [Token(script.get(at, one.id)) for at, one in zip(span.reported_positions, tokens, strict=True)]
+
     def planted_step(executor, plan):
         while any(map(holds, plan)) and not executor.interrupted:
             time.sleep(0.005)
@@ -41,7 +54,11 @@ def _plant(folder):
                 os.kill(os.getpid(), signal.SIGKILL)
             if any(span.tokens[:2] == [RAISING_TOKEN] * 2 for span in plan):
                 raise ValueError("planted")
-        return run_step(executor, plan)
+        result = run_step(executor, plan)
+        for span in plan if is_on("scripted") else ():
+            if tokens := result.tokens.get(span.sequence_id):
+                recite(span, tokens)
+        return result
 
     async def planted_pull(*arguments):
         while is_on("hold-copy"):

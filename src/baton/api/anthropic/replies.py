@@ -2,10 +2,9 @@
 
 from collections.abc import AsyncIterator
 
-import msgspec
-
+from baton.api.anthropic.requests import MessagesBody
 from baton.api.errors import Problem
-from baton.api.writer import Block, Blocks, Change, Json, Writer
+from baton.api.writer import Block, Blocks, Change, Context, Json, Writer
 
 _DELTAS = {
     "content": ("text_delta", "text"),
@@ -15,9 +14,14 @@ _DELTAS = {
 
 
 class MessagesWriter(Writer):
+    def __init__(self, context: Context, body: MessagesBody) -> None:
+        super().__init__(context, body)
+        self._only_caches = body.max_tokens == 0
+
     async def whole(self) -> Json:
         (whole,) = await self.generation.collect()
-        return self._message([_content(block) for block in Blocks.of(whole.parts)]) | self._ending(whole.finish)
+        blocks = Blocks.of([] if self._only_caches else whole.parts)
+        return self._message(list(map(_content, blocks))) | self._ending(whole.finish)
 
     async def events(self) -> AsyncIterator[Json]:
         blocks, begun = Blocks(), False
@@ -26,7 +30,7 @@ class MessagesWriter(Writer):
             if not begun:
                 yield {"type": "message_start", "message": self._message([])}
                 begun = True
-            for change in blocks.take(delta.parts):
+            for change in blocks.take([] if self._only_caches else delta.parts):
                 yield _event(change)
             if delta.finish:
                 for change in blocks.close():
@@ -45,9 +49,11 @@ class MessagesWriter(Writer):
         return {**header, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _ending(self, finish: str | None) -> Json:
+        if self._only_caches or finish == "length":
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
         (reply,) = self.generation.replies
         reason = "stop_sequence" if reply.met_stop_string else "tool_use" if reply.calls else "end_turn"
-        return {"stop_reason": "max_tokens" if finish == "length" else reason, "stop_sequence": reply.met_stop_string}
+        return {"stop_reason": reason, "stop_sequence": reply.met_stop_string}
 
     def _usage(self) -> Json:
         (reply,) = self.generation.replies
@@ -55,7 +61,8 @@ class MessagesWriter(Writer):
             "input_tokens": len(reply.request.tokens) - reply.cached_tokens,
             "cache_read_input_tokens": reply.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": reply.output_tokens,
+            "output_tokens": 0 if self._only_caches else reply.output_tokens,
+            "output_tokens_details": {"thinking_tokens": 0 if self._only_caches else reply.reasoning_tokens},
         }
 
 
@@ -64,12 +71,7 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    try:
-        arguments = msgspec.json.decode(block.text, type=Json)
-    except (msgspec.DecodeError, RecursionError):
-        # The input has to be an object, also when the call was cut short.
-        arguments = {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.object}
 
 
 def _event(change: Change) -> Json:

@@ -1,69 +1,18 @@
 """The bodies of Anthropic's Messages API, translated into a conversation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from baton.api.anthropic.tools import ClientTool, Toolbox
+from baton.api.anthropic.turns import Turn, history
 from baton.api.bodies import Call, GeneratingBody, template_variables
 from baton.api.openai.requests import ResponseFormat
 from baton.api.writer import Json
-from baton.core.errors import InvalidRequestError
 from baton.core.params import check_number
-from baton.text.conversation import ContentPart, Conversation, FunctionCall, Message, PastCall, join_text, unsupported
+from baton.text.conversation import ContentPart, Conversation
 from baton.text.prompts import Prompter
-
-
-class ContentBlock(ContentPart):
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: str | list[ContentPart] | None = None
-    is_error: bool | None = None
-
-
-class Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
-
-    def messages(self) -> Iterator[Message]:
-        """Each tool result is a message of its own, before the text that came with it."""
-        if isinstance(self.content, str):
-            yield Message(self.role, self.content)
-            return
-        texts: list[ContentPart] = []
-        calls, thoughts, has_results = [], [], False
-        for block in self.content:
-            if block.type == "tool_result":
-                has_results = True
-                result = ("Error: " if block.is_error else "") + join_text(block.content, "messages")
-                yield Message("tool", result, tool_call_id=block.tool_use_id)
-            elif block.type == "tool_use":
-                if not block.name:
-                    raise InvalidRequestError("a tool_use block needs a name", "messages")
-                calls.append(PastCall(FunctionCall(block.name, block.input), block.id))
-            elif block.type in ("thinking", "redacted_thinking"):
-                thoughts.append(block.thinking or "")
-            else:
-                texts.append(block)
-        if texts or calls or not has_results:
-            yield Message(self.role, texts, tool_calls=calls, reasoning="".join(thoughts))
-
-
-class ClientTool(Struct):
-    name: str
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def for_chat(self) -> Json:
-        if self.type not in (None, "custom"):
-            raise unsupported(f"a tool of type {str(self.type)[:100]!r}", "tools")
-        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        return {"type": "function", "function": {**function, "strict": self.strict}}
 
 
 class ToolUse(Struct):
@@ -74,6 +23,7 @@ class ToolUse(Struct):
 
 class Thinking(Struct):
     type: str
+    budget_tokens: int | None = None
 
 
 class OutputConfig(Struct):
@@ -82,7 +32,7 @@ class OutputConfig(Struct):
 
 
 class CountTokensBody(GeneratingBody, kw_only=True):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"container": (), "mcp_servers": ([],)}
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"container": (), "mcp_servers": ([],), "thread": ()}
 
     messages: list[Turn]
     system: str | list[ContentPart] | None = None
@@ -96,35 +46,46 @@ class CountTokensBody(GeneratingBody, kw_only=True):
         return {"input_tokens": len(prompter.tokenize(self._conversation(), False))}
 
     def _conversation(self) -> Conversation:
-        messages = [message for turn in self.messages for message in turn.messages()]
-        if messages and (system := join_text(self.system, "system")):
-            messages.insert(0, Message("system", system))
-        choice, thinking = (
-            self.tool_choice or ToolUse("auto"),
-            self.thinking.type != "disabled" if self.thinking else None,
-        )
-        effort = self.output_config.effort if self.output_config else None
+        toolbox, choice = Toolbox(self.tools or []), self.tool_choice or ToolUse("auto")
+        messages = history(self.system, self.messages, toolbox)
+        if choice.type == "tool":
+            toolbox.require(choice.name or "")
+        thinking = self.thinking.type != "disabled" if self.thinking else None
         return Conversation(
             messages=messages,
-            tools=[tool.for_chat() for tool in self.tools or []],
+            tools=toolbox.for_chat(),
             tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
-            allowed_tools=[choice.name or ""] if choice.type == "tool" else None,
+            allowed_tools=[choice.name or ""] if choice.type == "tool" else toolbox.callable_names(),
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
-            template_variables=template_variables(self.chat_template_kwargs, thinking, effort),
+            template_variables=template_variables(self.chat_template_kwargs, thinking, self._effort()),
             # A last turn of the assistant's is the start of the reply.
             ending="open" if messages and messages[-1].role == "assistant" and messages[-1].content else "prompt",
         )
 
+    def _effort(self) -> str | None:
+        """A system turn may change it."""
+        configs = self.output_config, *(turn.output_config for turn in self.messages)
+        return next((config.effort for config in reversed(configs) if config and config.effort), None)
+
 
 class MessagesBody(CountTokensBody, kw_only=True):
+    UNSUPPORTED = {**CountTokensBody.UNSUPPORTED, "compaction": ()}  # noqa: RUF012
+
     max_tokens: int
     stop_sequences: list[str] | None = None
     output_format: ResponseFormat | None = None
 
     def call(self) -> Call:
-        check_number("max_tokens", self.max_tokens, int, 1, 2**31)
+        budget_tokens = self.thinking.budget_tokens if self.thinking else None
+        check_number("max_tokens", self.max_tokens, int, 0, 2**31)
+        check_number("thinking.budget_tokens", budget_tokens, int, 0, 2**31)
         wanted = (self.output_config.format if self.output_config else None) or self.output_format
-        schema = wanted.required_schema() if wanted else None
-        params = self._params(max_tokens=self.max_tokens, stop=self.stop_sequences or (), json_schema=schema)
+        params = self._params(
+            # 0 asks only for the prompt to be cached. That takes a step, whose token the writer leaves out.
+            max_tokens=self.max_tokens or 1,
+            stop=self.stop_sequences or (),
+            json_schema=wanted.required_schema() if wanted else None,
+            thinking_token_budget=budget_tokens,
+        )
         # The field is required, so clients fill it with a ceiling made for far larger models.
         return Call([self._conversation()], params, fit_to_context=True)
