@@ -134,3 +134,4 @@ def test_reasoning_that_the_prompt_has_begun(walker):
         assert model.write("7" * 9) == 3
     begun = [Message("user", "Hi"), Message("assistant", "<think>So")]
     assert Rambler(walker("kimi"), 3, messages=begun, ending="open").write("7" * 9) == 3
+    assert Rambler(walker("always thinking"), 3).write("77</think>" + "7" * 9) == 12

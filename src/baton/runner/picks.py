@@ -33,7 +33,9 @@ def picks_for(span: Span) -> list[Pick]:
 
 def _adjustment(
     shaping: Shaping, position: int, history: np.typing.NDArray[np.int32], mask: bytes | None
-) -> Adjustment:
+) -> Adjustment | None:
+    if mask is None and not (shaping.has_penalties or shaping.biases or position < shaping.ban_until):
+        return None
     biased, biases = np.frombuffer(shaping.biased_tokens, np.int32), np.frombuffer(shaping.biases, np.float32)
     if position < shaping.ban_until:
         biased = np.concatenate([biased, shaping.banned_tokens], dtype=np.int32)

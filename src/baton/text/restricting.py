@@ -72,7 +72,7 @@ class Restrictor:
         if tokens is None or not 0 <= tokens < request.max_length - len(request.tokens):
             return None
         if layout is not None:
-            return None if layout.start.in_content else self._budget_for(tokens, layout, "")
+            return self._budget_for(tokens, layout, "<|message|>" if layout.start.in_content else "")
         # The grammar of a completion has no place for reasoning, and nor has a model without a template.
         with contextlib.suppress(InvalidRequestError):
             return None if has_grammar else self._completion_budget(tokens, request.tokens)
