@@ -121,7 +121,8 @@ def test_all_of_harmonys_messages_share_the_budget_and_a_call_may_follow(walker)
 
 
 def test_under_a_grammar_a_character_is_finished_first(walker):
-    model = Rambler(walker("qwen"), 2, {"choice": ["yes"]})
+    encode = walker("qwen").tokenizer.encode
+    model = Rambler(walker("qwen"), 2, {"choice": ["yes"], "allowed_token_ids": encode("🙂")[:2] + encode("yes")})
     assert model.write("🙂🙂") == 4
     model.give_in(until="</think>")
     model.write("yes")

@@ -66,7 +66,9 @@ def agent_history(rounds):
     messages = [Message("system", "Rules.")]
     for number in range(rounds):
         calls = [PastCall(FunctionCall("f", {"call": name}), name) for name in (f"{number}a", f"{number}b")]
-        first, second = (Message("tool", f"result {call.id}.", tool_call_id=call.id) for call in calls)
+        first, second = (
+            Message("tool", f"result {call.id}." + " the" * (number % 3 * 20), tool_call_id=call.id) for call in calls
+        )
         messages += [Message("user", f"question {number}.")] * (number % 7 == 0)
         messages += [Message("assistant", tool_calls=calls), first, Message("assistant", "Half way."), second]
     return Conversation(messages=messages)
