@@ -52,7 +52,7 @@ class KindOfState(Protocol):
         """Publishes what has just become final, and releases what is no longer live."""
 
     def keys_at_turn(self, holding: Holding) -> list[Key]:
-        """Of what resuming at the turn's border needs, the parts that a sequence lets go before it ends."""
+        """Of what resuming at the task's or turn's border needs, the parts that are let go before the end."""
 
 
 class Cache:

@@ -21,6 +21,8 @@ class Holding:
     prompt_border: int
     # Where a conversation's next turn resumes if its history differs from this prompt's end and this answer.
     turn_border: int = 0
+    # Where it resumes if its history differs from the user's last words on, however many calls ago those were.
+    task_border: int = 0
     tables: dict[Kind, PageTable] = field(default_factory=dict)
     # The recurrent state at `length`, and where the next step writes. -1 is the zero state, and not yet chosen.
     slot: int = -1

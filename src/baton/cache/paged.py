@@ -84,8 +84,9 @@ class PagedState:
             self.grow(holding, wanted.stop * page_tokens)
 
     def keys_at_turn(self, holding: Holding) -> list[Key]:
-        live = self._spec.live_pages(self._kind, holding.turn_border)
-        return holding.keys[live.start : live.stop] if self._kind == "window" else []
+        borders = (holding.task_border, holding.turn_border) if self._kind == "window" else ()
+        windows = (self._spec.live_pages(self._kind, border) for border in borders)
+        return [key for live in windows for key in holding.keys[live.start : live.stop]]
 
     def _spend_answer(self, holding: Holding, previous_length: int) -> None:
         """Nobody resumes from the middle of an answer, so a long one recycles its own pages and not its prompt's."""

@@ -44,7 +44,7 @@ class RecurrentState:
             assert checkpoint is not None
             holding.slot = self.pool.share(checkpoint)
         if holding.keys:
-            borders = {branch_border, holding.turn_border, holding.prompt_border}
+            borders = {branch_border, holding.task_border, holding.turn_border, holding.prompt_border}
             holding.checkpoints = sorted(border for border in borders if border > holding.length)
         if goal > holding.length:
             self._choose_target(holding)
@@ -89,8 +89,8 @@ class RecurrentState:
             holding.rolling_key = key if self.pool.publish(holding.slot, key) else None
 
     def keys_at_turn(self, holding: Holding) -> list[Key]:
-        pages = holding.turn_border // self._page_tokens
-        return holding.keys[pages - 1 : pages] if pages else []
+        ends = (border // self._page_tokens for border in (holding.task_border, holding.turn_border) if border)
+        return [key for pages in ends for key in holding.keys[pages - 1 : pages]]
 
     def _choose_target(self, holding: Holding) -> bool:
         alone = self.pool.holds(holding.slot) == 1
@@ -99,7 +99,7 @@ class RecurrentState:
         if alone and not self.pool.is_published(holding.slot):
             holding.target_slot = holding.slot
         elif self.pool.available:
-            # Of a sequence's checkpoints, this one is the surest to be used.
+            # Of a sequence's checkpoints, these are the surest to be used.
             for key in self.keys_at_turn(holding):
                 self.pool.requeue(key, evict_last=True)
             holding.target_slot = self.pool.allocate()

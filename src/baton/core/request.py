@@ -91,6 +91,8 @@ class Request(Struct, frozen=True):
     cache_salt: bytes = b""
     # Names the choices of one prompt. They have the same tokens, and compute them once.
     family: str = ""
+    # How long the prompt was when the user last spoke, if the template rewrites what follows once they speak again.
+    task_tokens: int = 0
 
 
 class Token(Struct, frozen=True, array_like=True):

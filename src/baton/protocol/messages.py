@@ -36,6 +36,7 @@ class Prefill(_Message, frozen=True):
     # How much the receiver has cached, if it would rather go on from there than have far more computed again.
     receiver_hit: int = 0
     cache_salt: bytes = b""
+    task_tokens: int = 0
 
 
 class Renew(_Message, frozen=True):

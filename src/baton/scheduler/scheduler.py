@@ -253,9 +253,7 @@ class Scheduler:
             if not imported and (deferral := self._deferral(sequence, hit, hit_limit, step)):
                 self._deferred[heapq.heappop(self._waiting)] = deferral
                 continue
-            spec, length = self.cache.spec, snapshot_length if imported else hit
-            borders = spec.last_border(snapshot_length), spec.turn_border(len(sequence.request.tokens))
-            holding = Holding(sequence.id, sequence.keys, length, *borders, origin=origin)
+            holding = self._holding(sequence, snapshot_length if imported else hit, origin)
             missing = self.cache.open(holding, sequence.goal, imported)
             if missing is None:
                 # While others run, room will come free by itself.
@@ -271,6 +269,18 @@ class Scheduler:
                 schedule.reserved.append(Reservation(sequence, missing, hit))
             else:
                 self._start(sequence, origin is not None, step)
+
+    def _holding(self, sequence: Sequence, length: int, origin: Holding | None) -> Holding:
+        spec, request = self.cache.spec, sequence.request
+        return Holding(
+            sequence.id,
+            sequence.keys,
+            length,
+            prompt_border=spec.last_border(len(sequence.tokens) - 1),
+            turn_border=spec.turn_border(len(request.tokens)),
+            task_border=spec.turn_border(min(request.task_tokens, len(request.tokens))),
+            origin=origin,
+        )
 
     def _start(self, sequence: Sequence, forked: bool, step: StepBuilder) -> None:
         sequence.stage = Stage.RUNNING

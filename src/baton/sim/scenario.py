@@ -135,7 +135,8 @@ def _traffic(random: Random, spec: StateSpec, limit: int, span_s: float) -> list
         family = f"f{len(arrivals)}" if choices > 1 else ""
         for choice in range(choices):
             sampling = Sampling(seed=random.randrange(2) + 2 * choice, shaping=shaping)
-            request = Request(prompt, 1 if scored else len(prompt), max_length, sampling, stops, family=family)
+            report_from, task_tokens = 1 if scored else len(prompt), len(prompt) * (len(arrivals) % 4) // 3
+            request = Request(prompt, report_from, max_length, sampling, stops, family=family, task_tokens=task_tokens)
             texts.append(prompt[: request.report_from] + [token.id for token in lone_run(spec, request)])
             patience_s = random.uniform(0, random.choice([0.05, 0.5, 3]))
             arrivals.append(Arrival(at_s, request, patience_s if random.random() < cancel_chance else None))

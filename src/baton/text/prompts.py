@@ -42,6 +42,7 @@ class Prompt(NamedTuple):
     # For a chat.
     layout: Layout | None = None
     calling: Calling = Calling()
+    task_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Prompter:
         text, layout, calling = self.render(conversation)
         self._refuse_hopeless(text, "messages")
         # The template has already written the BOS.
-        return self._checked(Prompt(self.tokenizer.encode(text, False), None, layout, calling), "messages")
+        prompt = self._checked(Prompt(self.tokenizer.encode(text, False), None, layout, calling), "messages")
+        return prompt._replace(task_tokens=self._task_tokens(conversation))
 
     def tokenize(self, source: str | Conversation, add_special_tokens: bool) -> list[int]:
         if not isinstance(source, str) and len(source.messages) > _MAX_COUNTED_MESSAGES:
@@ -96,7 +98,7 @@ class Prompter:
             grammar = write_grammar(params, layout or Layout(), calling, self.tokenizer.added_token, self.compiler)
             shared = self._shared_request(params, grammar, layout.calls.ends if layout else ())
             for prompt, max_length in limited:
-                first = restrictor.restrict(_request_for(prompt.tokens, max_length, shared, params, choices), layout)
+                first = restrictor.restrict(_request_for(prompt, max_length, shared, params, choices), layout)
                 for choice in range(choices):
                     stop_if_abandoned()
                     request = replace(first, sampling=replace(first.sampling, choice=choice))
@@ -130,6 +132,22 @@ class Prompter:
             sum(len(message.get("tool_calls", ())) for message in messages),
         )
         return text, layout, Calling(callable_tools, conversation.tool_choice == "required")
+
+    def _task_tokens(self, conversation: Conversation) -> int:
+        """Within a tool loop, the length of the loop's first prompt. 0 unless the loop's reasoning will be dropped."""
+        roles = [message.role for message in conversation.messages]
+        asked = max((index for index, role in enumerate(roles) if role == "user"), default=len(roles))
+        if not conversation.tools or "assistant" not in roles[asked:]:
+            return 0
+        if not self._chat_template(self.tokenizer.template(with_tools=True)).drops_past_reasoning:
+            return 0
+        first = replace(
+            conversation, messages=conversation.messages[: roles.index("assistant", asked)], ending="prompt"
+        )
+        try:
+            return len(self.tokenizer.encode(self.render(first)[0], False))
+        except InvalidRequestError:
+            return 0
 
     def _max_length(self, length: int, params: SamplingParams) -> int:
         wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
@@ -201,8 +219,8 @@ class Prompter:
                 raise InvalidRequestError(problem, param)
 
 
-def _request_for(tokens: list[int], max_length: int, shared: Request, params: SamplingParams, choices: int) -> Request:
-    scored = params.echo and params.logprobs is not None
+def _request_for(prompt: Prompt, max_length: int, shared: Request, params: SamplingParams, choices: int) -> Request:
+    tokens, scored = prompt.tokens, params.echo and params.logprobs is not None
     return replace(
         shared,
         tokens=tokens,
@@ -211,6 +229,7 @@ def _request_for(tokens: list[int], max_length: int, shared: Request, params: Sa
         sampling=sampling_for(len(tokens), shared.sampling, params.seed),
         # A snapshot has no logits, so each choice scores its own prompt.
         family=secrets.token_hex(8) if choices > 1 and not scored else "",
+        task_tokens=prompt.task_tokens,
     )
 
 

@@ -19,6 +19,7 @@ _TOOLS = [
 ]
 _CALL = {"id": "call12345", "type": "function", "function": {"name": "called_tool", "arguments": {"key": "past_value"}}}
 _SYSTEM, _USER = {"role": "system", "content": "Help."}, {"role": "user", "content": "Hi"}
+_ANSWER = {"role": "assistant", "content": "past_answer"}
 _ROUND: History = [
     _USER,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -42,6 +43,7 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         self._calls = call_format(source)
+        self._switches = {name: value for name, value in _KEEP_REASONING.items() if name in source}
 
     def fit(self, chat: Chat, *, may_call: bool) -> tuple[CallFormat, Chat]:
         """The format in which the model is to call, and what the template is to be given."""
@@ -52,11 +54,20 @@ class ChatTemplate:
             return PROMPTED, PROMPTED.adapt(chat if may_call else chat._replace(tools=[]), self.source)
         return self._calls, self._calls.adapt(chat, self.source)
 
+    @cached_property
+    def drops_past_reasoning(self) -> bool:
+        """Whether it shows the reasoning of a tool loop only until the user speaks again, whatever its switches."""
+        question, call, result = _ROUND
+        loop = [question, call | {"reasoning_content": "past_thought"}, result]
+        during, after = (
+            "past_thought" in self._trial(messages, _TOOLS) for messages in (loop, [*loop, _ANSWER, _USER])
+        )
+        return during and not after
+
     def _with_stable_history(self, chat: Chat) -> Chat:
         """An agent's prompt should begin with the one before it, or its history is computed again."""
         messages = chat.messages if self._keeps_later_system_turns else later_system_in_place(chat.messages)
-        switches = {name: value for name, value in _KEEP_REASONING.items() if name in self.source}
-        return Chat(messages, chat.tools, switches | chat.variables)
+        return Chat(messages, chat.tools, self._switches | chat.variables)
 
     def _would_leave_out(self, chat: Chat) -> bool:
         if chat.tools:
@@ -87,15 +98,15 @@ class ChatTemplate:
         """Others refuse them, drop them, or move them to the start."""
 
         def keeps(role: str) -> bool:
-            head, later = [_SYSTEM, _USER, {"role": "assistant", "content": "past_answer"}], {"content": "later_text"}
-            text, as_user = (self._trial([*head, later | {"role": one}], []) for one in (role, "user"))
+            later = ({"role": one, "content": "later_text"} for one in (role, "user"))
+            text, as_user = (self._trial([_SYSTEM, _USER, _ANSWER, turn], []) for turn in later)
             return text != as_user and "later_text" in text.partition("past_answer")[2]
 
         return keeps("system") and keeps("developer")
 
     def _trial(self, messages: History, tools: list[dict[str, Any]]) -> str:
         """Empty if it is refused."""
-        chat = self._calls.adapt(Chat(messages, tools, {}), self.source)
+        chat = self._calls.adapt(Chat(messages, tools, self._switches), self.source)
         try:
             return self._tokenizer.render(
                 self.source, chat.messages, chat.variables, tools=chat.tools or None, add_generation_prompt=True

@@ -89,7 +89,13 @@ class Exports:
         ):
             self._carry_out(self.sender.fail(prefill.transfer, _RETRYING, declined=True))
             return
-        request = Request(prefill.tokens, report_from=length, max_length=length, cache_salt=prefill.cache_salt)
+        request = Request(
+            prefill.tokens,
+            report_from=length,
+            max_length=length,
+            cache_salt=prefill.cache_salt,
+            task_tokens=prefill.task_tokens,
+        )
         self._actions.append(Note(f"export of {length - 1} tokens asked for", prefill.transfer))
         sequence = self._scheduler.add(prefill.transfer, request, yields_snapshot=True)
         if self._should_decline(sequence, prefill.receiver_hit):

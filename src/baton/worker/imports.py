@@ -70,8 +70,10 @@ class Imports:
         self._outputs.append(Output(sequence.id, sender=sender.name))
         self._actions.append(Note(f"import from {sender.name} begun", transfer))
         receiver_hit = 0 if self._config.always_hands_off else reservation.hit_tokens
-        tokens, salt = list(sequence.tokens), sequence.request.cache_salt
-        prefill = Prefill(transfer, tokens, self._config.fingerprint, receiver_hit, salt)
+        tokens, request = list(sequence.tokens), sequence.request
+        prefill = Prefill(
+            transfer, tokens, self._config.fingerprint, receiver_hit, request.cache_salt, request.task_tokens
+        )
         self._carry_out(self.receiver.begin(sender, prefill, reservation.missing, now))
 
     def abandon(self, sequence: Sequence) -> None:
