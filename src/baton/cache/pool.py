@@ -66,7 +66,7 @@ class Pool:
 
     def requeue(self, key: Key, *, evict_last: bool) -> None:
         """If that state is cached, makes it the last to be evicted, or the first."""
-        if (unit := self._unit_of.get(key)) in self._cached:
+        if (unit := self._unit_of.get(key)) is not None and unit in self._cached:
             self._cached.move_to_end(unit, evict_last)
 
     def lookup(self, key: Key) -> int | None:

@@ -61,7 +61,8 @@ class Gptq(LinearQuantization):
             return unpack(packed.columns(some), bits, inputs)
 
         def zeros(some: slice) -> Array:
-            return np.bitwise_and(unpack_outputs(packed_zeros.columns, bits, some) + self._zero_shift, (1 << bits) - 1)
+            shifted = unpack_outputs(packed_zeros.columns, bits, some) + self._zero_shift
+            return np.asarray(shifted & (1 << bits) - 1)
 
         # Symmetric files store zero points too. They are dropped only if they bear the config out.
         scheme = replace(scheme, zeros=scheme.zeros or bool((zeros(slice(0, outputs)) != 1 << bits - 1).any()))

@@ -86,7 +86,7 @@ class Scheme:
             if len(shape) > 2:
                 return tensor.rows(some).take(np.arange(shape[-2]) // self.shared_outputs, -2)
             rows = np.arange(some.start, some.stop) // self.shared_outputs
-            return np.take(tensor.rows(slice(rows[0], rows[-1] + 1)), rows - rows[0], 0)
+            return np.asarray(tensor.rows(slice(rows[0], rows[-1] + 1)).take(rows - rows[0], 0))
 
         return read
 
