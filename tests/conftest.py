@@ -1,4 +1,8 @@
+"""Slow imports wait for their fixtures, since the process that only hands out the tests reads this file first."""
+
+import fcntl
 import functools
+import gc
 import os
 import secrets
 import shutil
@@ -7,8 +11,11 @@ import signal
 import pytest
 from hypothesis import settings
 
-from support.checkpoints import write_checkpoint
-from support.planting import Plants
+# For the environment that it sets.
+import support  # noqa: F401
+
+# They start first, so that none of them is left running alone at the end.
+LONGEST_FILES = "test_gpu_benchmark.py", "test_dry_gpu.py", "test_same_answer.py", "test_torch.py", "test_attention.py"
 
 # So that no test makes a key file in the user's home.
 os.environ["BATON_SECRET"] = secrets.token_hex()
@@ -16,16 +23,49 @@ os.environ["BATON_SECRET"] = secrets.token_hex()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# PyTorch, transformers and the clients make millions of objects, and each full collection walks them all.
+gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    rank = {name: index for index, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    # nanobind would report frozen objects as leaks.
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small random checkpoint, by its name in CONFIGS. Tests must not change it."""
-    return functools.cache(lambda name: write_checkpoint(tmp_path_factory.mktemp(name), name))
+    from support.checkpoints import write_checkpoint
+
+    # Parallel test processes share the folder above their own.
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    @functools.cache
+    def folder_of(name):
+        with (shared / f"tiny-{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder := shared / f"tiny-{name}").exists():
+                write_checkpoint(tmp_path_factory.mktemp(name), name).rename(folder)
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="module")
 def plants(tmp_path_factory):
+    from support.planting import Plants
+
     return Plants(tmp_path_factory.mktemp("plants"))
 
 

@@ -8,6 +8,7 @@ from baton.backends.torch import triton_ops
 from baton.backends.torch.plain_ops import PlainOps
 from baton.backends.torch.sampling import as_picked, pick_tokens
 from support import DEVICE, ON_GPU
+from support.executors import speed_up_the_interpreter
 
 pytestmark = pytest.mark.parametrize("kernels", [*_native.instruction_sets(), "torch", "triton"])
 LOGITS = (np.random.default_rng(0).standard_normal(203) * 2).astype(np.float32)
@@ -18,6 +19,8 @@ def pick(kernels, logits, picks, vocab_size=None):
     rows, vocab_size = np.tile(logits, (len(picks), 1)), vocab_size or len(logits)
     if kernels not in ("torch", "triton"):
         return _native.Machine(kernels, 2).pick(rows, vocab_size, picks)
+    if kernels == "triton":
+        speed_up_the_interpreter()
     top_count = max(0, *(one.top_logprobs for one in picks))
     draw, device = (PlainOps.draw, "cpu") if kernels == "torch" else (triton_ops.TritonOps.draw, DEVICE)
     picked = pick_tokens(draw, torch.tensor(rows, device=device), vocab_size, picks, top_count)

@@ -1,5 +1,6 @@
 """Logprobs against transformers in fp32."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -42,12 +43,16 @@ def test_real_weights_under_a_window(tmp_path):
     assert_within(errors(folder, story_tokens(REAL_MODEL)), PROMISED)
 
 
+@functools.cache
+def expected_scores(folder):
+    return reference_logprobs(folder, random_prompt(300))
+
+
 @pytest.mark.parametrize("kernels", [BEST_KERNELS, "torch"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_family(tiny, name, kernels):
-    tokens = random_prompt(300)
-    scores = score(kernels, load_model(str(tiny(name))), tokens)
-    assert_within(np.abs(scores - reference_logprobs(tiny(name), tokens)), TIGHT)
+    scores = score(kernels, load_model(str(tiny(name))), random_prompt(300))
+    assert_within(np.abs(scores - expected_scores(tiny(name))), TIGHT)
 
 
 def test_longrope_keeps_one_set_of_factors_for_the_served_context(tiny):

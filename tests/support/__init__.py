@@ -4,6 +4,8 @@ import os
 
 ON_GPU = os.environ.get("BATON_TEST_GPU") == "1"
 DEVICE = "cuda:0" if ON_GPU else "cpu"
+# The tests run side by side, and these libraries' idle threads spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 # Before anything imports numpy or Triton, or looks for a GPU.
 if not ON_GPU:
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")

@@ -1,5 +1,6 @@
 """Any backend's executor, in this process and with pools that are full of NaN."""
 
+import dataclasses
 import functools
 from array import array
 
@@ -17,10 +18,16 @@ ALL_KERNELS = [*instruction_sets(), "torch", "triton"]
 
 
 @functools.cache
-def _speed_up_the_interpreter():
-    """It patches Triton's language anew for each call within a kernel, which takes most of its time. Once is enough."""
+def speed_up_the_interpreter():
     from triton.runtime import interpreter
 
+    # It tests each integer operation for overflow, and then ignores the result unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # It builds a table of types for each value.
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: np.dtype("u8") if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    # It patches Triton's language anew for each call within a kernel. Once is enough.
     patch_once = functools.cache(interpreter._patch_lang)
 
     def call(helper, *arguments, **named):
@@ -38,7 +45,7 @@ def start_executor(kernels, graph, weights, *, sequences, length, threads=1, **s
     backend, pages = backend_of(kernels), sequences * -(-length // sizes["page_tokens"])
     backend.check(graph)
     if kernels == "triton":
-        _speed_up_the_interpreter()
+        speed_up_the_interpreter()
     pool_sizes = {"full": pages, "window": pages, "state": 2 * sequences}
     capacity = Capacity(max_spans=sequences, max_length=length, pool_sizes=pool_sizes, **sizes)
     memory, device = backend.layout(graph).store(weights)[0], DEVICE if kernels == "triton" else "cpu"
