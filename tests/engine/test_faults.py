@@ -90,26 +90,34 @@ def test_restrictions_and_truncation_go_on_unchanged(planted, tiny):
         message = choice["message"]
         return message["reasoning"], message["content"], [one["logprob"] for one in choice["logprobs"]["content"]]
 
+    last = [{"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "7" * 270}]
+
+    def response():
+        body = {"input": messages + last, "truncation": "auto", "max_output_tokens": 30, "temperature": 3, "seed": 3}
+        return server.http.post("/v1/responses", json=body).json()["output"][0]["content"][0]["text"]
+
     with LLM(tiny("granite"), chat_template=TEMPLATES["always thinking"], speculative_tokens=4) as alone:
         expected = [
             (one.reasoning, one.text, one.logprobs) for f in asked for one in alone.chat(messages, logprobs=0, **f)
         ]
+        (shortened,) = alone.chat(last[1:], **shared | {"max_tokens": 30, "truncate_prompt_tokens": None})
+    assert len(shortened.prompt_token_ids) < 310 < len(shortened.prompt_token_ids + shortened.token_ids)
     assert re.fullmatch(r"([1-4]|<\|end\|>){8}", expected[0][0])
     assert "<|end|>" in expected[0][1]
     assert re.fullmatch("[ab]{9}", expected[1][1])
 
     handoffs = counter(server, "handoffs_in")
-    assert list(map(reply, asked)) == expected
-    assert counter(server, "handoffs_in") == handoffs + 2
+    assert (list(map(reply, asked)), response()) == (expected, shortened.reasoning)
+    assert counter(server, "handoffs_in") == handoffs + 3
     plants.turn_on("hold-step-from-310")
-    with ThreadPoolExecutor(2) as pool:
-        disturbed = pool.map(reply, asked)
+    with ThreadPoolExecutor(3) as pool:
+        disturbed, truncated = pool.map(reply, asked), pool.submit(response)
         plants.reached("step")
-        wait_until(lambda: server.status()["requests"] == 2)
+        wait_until(lambda: server.status()["requests"] == 3)
         before = workers(server)["decode-0"]
         os.kill(before["pid"], signal.SIGKILL)
         plants.clear()
-        assert list(disturbed) == expected
+        assert (list(disturbed), truncated.result()) == (expected, shortened.reasoning)
     wait_until(lambda: workers(server)["decode-0"]["restarts"] > before["restarts"])
     wait_until(lambda: all_ready(server) and is_idle(server))
 

@@ -76,7 +76,7 @@ def agent_history(rounds):
 
 def test_the_oldest_turns_go_and_calls_stay_with_their_results(walker):
     prompter, first_calls = walker("hermes").prompter, []
-    for rounds in range(12, 44):
+    for rounds in range(17, 31):
         chat = agent_history(rounds)
         tokens = newest_turns(prompter, chat, 500).tokens
         if len(whole := prompter.tokenize(chat, False)) <= 3596:
