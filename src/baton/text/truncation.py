@@ -40,7 +40,9 @@ def prompt_for(prompter: Prompter, source: Source, params: SamplingParams, add_s
     _check_message_count(source)
     text, layout, calling = prompter.render(source)
     tokens, is_whole = _encode_some(prompter.tokenizer, text, most, side)
-    if side == "right" and not is_whole:
+    if is_whole:
+        return prompter.chat_prompt(source)
+    if side == "right":
         layout = dataclasses.replace(layout, start=Start(layout.start.reasoning))
     return prompter.prompt(tokens)._replace(layout=layout, calling=calling)
 
