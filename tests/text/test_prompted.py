@@ -69,7 +69,8 @@ def test_tools_calls_and_results_are_all_in_the_prompt_once(ask, name, head):
     calls = turn(("weather", {"city": "Oslo", "days": 2}), ("clock", {}), text="Remark.")
     history = [*head, USER, *calls, Message("user", "Hurry."), *turn(("clock", '{"cut sh'))]
     first, second, third = (ask(LACKING[name], history[: len(head) + end], tools=TOOLS)[0] for end in (1, 5, 7))
-    assert first.count(json.dumps(WEATHER["function"], ensure_ascii=False)) == first.count('"enum"') == 1
+    for text in ("<b>é</b>", json.dumps(WEATHER_SCHEMA["properties"], ensure_ascii=False), '["city", "days"]', "clock"):
+        assert first.count(text) == 1
     assert ("Help." in first) == bool(head)
     assert second.startswith(f'{first}Remark.\n{OSLO}\n{{"name": "clock", "arguments": {{}}}}<user>')
     for text in ("weather returned:\nresult 0", "clock returned:\nresult 1", "Hurry."):

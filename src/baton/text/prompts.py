@@ -182,7 +182,7 @@ class Prompter:
 
     @property
     def _cache_limit(self) -> tuple[int, str]:
-        return self.cache_tokens, "all that the cache holds: --kv-cache-tokens"
+        return self.cache_tokens, "--kv-cache-tokens"
 
     def _refuse_hopeless(self, text: str, param: str) -> None:
         """So that the work on a text that is far too long goes by the context, and not by the text."""

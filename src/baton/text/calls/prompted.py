@@ -49,7 +49,7 @@ class _Prompted(ObjectCalls):
                 names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
                 messages.append(self._with_calls_spelt(message))
         if chat.tools:
-            tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in chat.tools)
+            tools = "\n".join(json.dumps(_flattened(tool["function"]), ensure_ascii=False) for tool in chat.tools)
             messages = with_instructions(messages, _INSTRUCTIONS.format(tools=tools))
         return Chat(messages, [], chat.variables)
 
@@ -77,6 +77,15 @@ class _Prompted(ObjectCalls):
 
 
 PROMPTED = _Prompted()
+
+
+def _flattened(function: dict[str, Any]) -> dict[str, Any]:
+    """Shown a whole schema, a small model takes its "type" and "properties" for the names of arguments."""
+    schema = without(function.get("parameters", {}), "type")
+    if not isinstance(properties := schema.pop("properties", None), dict):
+        return function
+    rest = {keyword: value for keyword, value in schema.items() if keyword not in function}
+    return function | {"parameters": properties} | rest
 
 
 def _results_turn(results: Iterable[dict[str, Any]], names: dict[str, str]) -> dict[str, Any]:
