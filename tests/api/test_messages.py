@@ -73,9 +73,9 @@ def test_claude_codes_prompts_only_grow_while_it_loads_a_tool(api):
     assert not re.search("billing|Placeholder", prompts[2])
 
 
-def test_a_billing_line_is_dropped_only_at_the_start(api):
-    ask(api, system="x-anthropic-billing-header: cch=1;\nQuote x-anthropic-billing-header: to me.")
-    assert api.prompt.startswith("<|system|>Quote x-anthropic-billing-header: to me.<")
+def test_a_billing_line_is_dropped_wherever_a_gateway_leaves_it(api):
+    ask(api, system="Rules.\nx-anthropic-billing-header: cch=1;\nQuote x-anthropic-billing-header: to me.")
+    assert api.prompt.startswith("<|system|>Rules.\nQuote x-anthropic-billing-header: to me.<")
 
 
 def test_a_deferred_tool_is_listed_if_nothing_else_would_load_it(api):

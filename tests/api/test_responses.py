@@ -111,6 +111,13 @@ def test_text_after_a_call_stays_in_its_turn(api):
     assert re.search(r"<\|assistant\|>One\.\nTwo\.<tool_call>[^<]*</tool_call><\|end\|><\|tool\|>", api.prompt)
 
 
+def test_all_of_a_turns_reasoning_is_kept(api):
+    whole = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "A"}]}
+    summed_up = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "B"}]}
+    ask(api, input=[*HI, whole, summed_up, said("assistant", "C"), *HI])
+    assert "<think>A\nB</think>C" in api.prompt
+
+
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
@@ -201,6 +208,7 @@ def test_a_grammar_that_is_no_regex_is_only_shown(api):
     doubling = "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(60)) + 'r60: "a"'
     for grammar in ('start: "(" start ")" |', doubling, "start: missing", "start: " + "(" * 5000, "", "%import"):
         assert as_regex(grammar) is None
+    assert [as_regex(f"start: /{one}/") is None for one in ("a(?!b)", r"a\b", r"a\\b", r"\(?=")] == [1, 1, 0, 0]
     tool = PATCH | {"format": PATCH["format"] | {"definition": 'start: "(" start ")" |'}}
     assert ask(api, call("patch", input="(())"), tools=[tool]).output[0].input == "(())"
     assert 'start: \\"(\\" start' in api.prompt

@@ -1,5 +1,6 @@
 """The turns and content blocks of a Messages request, translated into messages."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from baton.core.errors import InvalidRequestError
 from baton.text.conversation import ContentPart, FunctionCall, Message, PastCall, join_text, unsupported
 
 # Claude Code begins its system prompt with this line. It is meant for no model, and may differ in each request.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 
 
 class Source(Struct):
@@ -134,6 +135,5 @@ def history(system: str | list[ContentPart] | None, turns: Sequence[Turn], toolb
         if not (turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user_turn)
         for message in turn.messages(toolbox)
     ]
-    if (text := join_text(system, "system")).startswith(_BILLING_HEADER):
-        text = text.partition("\n")[2]
+    text = _BILLING_LINE.sub("", join_text(system, "system"))
     return [Message("system", text), *messages] if messages and text else messages

@@ -1,6 +1,7 @@
 """The input items of a Responses request, translated into messages."""
 
 import json
+from collections import defaultdict
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -45,6 +46,7 @@ class InputItem(Struct):
 def history(items: list[InputItem]) -> list[Message]:
     """One turn of the assistant's is several items here: its reasoning, its text and each call."""
     messages: list[Message] = []
+    thoughts: defaultdict[int, list[str]] = defaultdict(list)
 
     def assistant_turn(*, may_have_text: bool) -> Message:
         # Nothing may come between calls and their results.
@@ -56,7 +58,8 @@ def history(items: list[InputItem]) -> list[Message]:
     for item in items:
         if item.type == "reasoning":
             thought = item.content if isinstance(item.content, list) and item.content else item.summary or []
-            assistant_turn(may_have_text=False).reasoning = "".join(part.text or "" for part in thought)
+            assistant_turn(may_have_text=False)
+            thoughts[len(messages) - 1].append("".join(part.text or "" for part in thought))
         elif item.type in ("function_call", "custom_tool_call", "tool_search_call"):
             calls = assistant_turn(may_have_text=True).tool_calls
             assert calls is not None
@@ -75,4 +78,6 @@ def history(items: list[InputItem]) -> list[Message]:
             texts = assistant_turn(may_have_text=False).content
             assert isinstance(texts, list)
             texts += [ContentPart("text", text)] if (text := join_text(item.content, "input")) else []
+    for index, pieces in thoughts.items():
+        messages[index].reasoning = "\n".join(filter(None, pieces))
     return messages

@@ -13,6 +13,8 @@ _WORD = re.compile(
     re.VERBOSE,
 )
 _COUNT = re.compile(r"[?*+]|\{\d+(,\d*)?\}")
+# Look-around, word borders and back-references.
+_BEYOND_LLGUIDANCE = re.compile(r"\(.+|\\[bB1-9]")
 _INT, _DECIMAL = "[0-9]+", r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _FLOAT = f"(?:{_INT}[eE][+-]?{_INT}|{_DECIMAL}(?:[eE][+-]?{_INT})?)"
 _COMMON = {
@@ -118,6 +120,8 @@ class _Grammar:
             terminal = f"(?{'i' * word.endswith('i')}:{''.join(map(_escaped, text))})"
         elif word[0] == "/" and word != "/":
             pattern, _, flags = word[1:].rpartition("/")
+            if any(map(_BEYOND_LLGUIDANCE.fullmatch, re.findall(r"\\.|\(\?<?[=!]", pattern))):
+                raise ValueError
             terminal = f"(?{flags.replace('u', '')}:{pattern})"
         elif word.isupper():
             terminal = self._named(word)

@@ -115,12 +115,12 @@ def _tool(given: Any, namespace: str | None, preface: str | None) -> Tool:
 
 def _as_one_string(form: Any) -> Json:
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
-    regex = None
+    regex: str | None = None
     match form:
         case None | {"type": "text"}:
             pass
-        case {"type": "grammar", "syntax": "regex", "definition": str(regex)}:
-            pass
+        case {"type": "grammar", "syntax": "regex", "definition": str(definition)}:
+            regex = definition
         case {"type": "grammar", "syntax": "lark", "definition": str(grammar)}:
             text["description"] += f" It follows this Lark grammar:\n{grammar}"
             regex = as_regex(grammar)
