@@ -169,7 +169,8 @@ def test_refusals_before_a_download(written, tmp_path, hub, monkeypatch):
     hub.publish("some/gptq", folder := shutil.copytree(written("gptq with an order")[0], tmp_path / "large"))
     edit_json(folder / "config.json", intermediate_size=2**19)
     monkeypatch.setattr(host, "available_memory_bytes", lambda: 500 << 20)
-    with pytest.raises(StartupError, match=r"needs 7\d\d.\d MiB of memory.* would not fit even with"):
+    # The rest is mostly a step's activations, which are as wide as this MLP.
+    with pytest.raises(StartupError, match=r"needs 9\d\d.\d MiB of memory.* not fit even .*\(59\d.\d MiB of weights"):
         LLM("some/gptq")
     hub.publish("some/marlin", folder := shutil.copytree(folder, tmp_path / "marlin"))
     (folder / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "marlin"}))
