@@ -8,6 +8,7 @@ import pytest
 from baton.backends.builder import ScaleGrowth
 from baton.backends.weight import Weight
 from support import ON_GPU
+from support.attention import attended, heads_of, latent_attended
 from support.executors import ALL_KERNELS
 from support.kernels import check, is_interpreted, normal, run, stored_as
 
@@ -22,21 +23,6 @@ def length(kernels, monkeypatch):
         return 530
     monkeypatch.setattr("baton.backends.torch.launches.attention._SPLIT_TOKENS", 64)
     return 70
-
-
-def attended(q, k, v, window=0, sinks=None, growth=None):
-    """Each is [token][head][dim]."""
-    k, v = (part.astype(np.float16).astype(float).repeat(q.shape[1] // part.shape[1], 1) for part in (k, v))
-    position = np.arange(len(q))[:, None]
-    scale = 0.3 * (1 + growth.rate * np.log1p(position // growth.period_tokens) if growth else 1)
-    age, scores = position - position.T, q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
-    scores = np.where((age >= 0) & (age < (window or len(q))), scores, -np.inf)
-    log_sums = np.logaddexp(np.logaddexp.reduce(scores, -1), -np.inf if sinks is None else sinks[:, None])
-    return (np.exp(scores - log_sums[..., None]) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
-
-
-def heads_of(x, widths, dim):
-    return [part.reshape(len(x), -1, dim) for part in np.split(x, np.cumsum(widths)[:-1], axis=1)]
 
 
 @pytest.mark.parametrize(
@@ -79,12 +65,6 @@ def test_a_layer_reads_what_an_earlier_one_stored(kernels, dim, window):
         return g.attention(q, k, k, head_dim=dim, **settings)
 
     check(kernels, x, ops, attended(q, k, k, window))
-
-
-def latent_attended(x, widths, growth=None):
-    q, q_rope, latent, k_rope = np.split(x, np.cumsum(widths)[:-1], axis=1)
-    queries = np.concatenate([part.reshape(len(x), widths[0] // widths[2], -1) for part in (q, q_rope)], -1)
-    return attended(queries, np.hstack([latent, k_rope])[:, None], latent[:, None], growth=growth)
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,9 @@ def backend_of(kernels):
     return TorchBackend(kernels) if kernels in ("torch", "triton") else NativeBackend(kernels)
 
 
-def start_executor(kernels, graph, weights, *, sequences, length, threads=1, **sizes):
+def start_executor(kernels, graph, weights, *, sequences, length, threads=1, page_type=None, **sizes):
     backend, pages = backend_of(kernels), sequences * -(-length // sizes["page_tokens"])
+    graph = backend.paged(graph, page_type)
     backend.check(graph)
     if kernels == "triton":
         speed_up_the_interpreter()

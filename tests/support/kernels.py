@@ -100,7 +100,19 @@ def output_of(executor, rows):
     return np.concatenate([executor.logits(rows[first : first + 40]).copy() for first in range(0, len(rows), 40)])
 
 
-def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, drafts=0, quantization=None):
+def run(
+    kernels,
+    x,
+    ops,
+    *,
+    chunks=None,
+    threads=2,
+    page_tokens=16,
+    company=0,
+    drafts=0,
+    quantization=None,
+    page_type="float16",
+):
     """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in steps of the lengths in `chunks`.
 
     Each step also tries so many of the rows that follow as `drafts`, and they are fed again as if they had been wrong.
@@ -110,7 +122,13 @@ def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, d
     graph = builder.finish(builder.select(out))
     pages, chunks = -(-len(x) // page_tokens), chunks or [len(x)]
     max_rows = (max(chunks) + drafts) * (1 + company)
-    sizes = {"max_rows": max_rows, "page_tokens": page_tokens, "vocab_size": 1, "threads": threads}
+    sizes = {
+        "max_rows": max_rows,
+        "page_tokens": page_tokens,
+        "page_type": page_type,
+        "vocab_size": 1,
+        "threads": threads,
+    }
     executor = start_executor(kernels, graph, builder.weights, sequences=1 + company, length=len(x), **sizes)
     page_ids = np.random.default_rng(0).permutation(pages * (1 + company)).reshape(1 + company, pages)
     results, start = [], 0
@@ -140,8 +158,13 @@ def run(kernels, x, ops, *, chunks=None, threads=2, page_tokens=16, company=0, d
 
 def check(kernels, x, ops, expected, **settings):
     """Close to the reference, and the very same bits however the work is cut up."""
-    whole = run(kernels, x, ops, **settings)
+    whole = run_in_every_cut(kernels, x, ops, **settings)
     np.testing.assert_allclose(whole, expected, rtol=1e-4, atol=2e-5)
+    return whole
+
+
+def run_in_every_cut(kernels, x, ops, **settings):
+    whole = run(kernels, x, ops, **settings)
     cuts = [
         {"chunks": [1], "threads": 1},
         {"chunks": [1], "threads": 3, "company": 2},

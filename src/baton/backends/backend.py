@@ -5,10 +5,12 @@ from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
 
+from baton.backends.encoding import DType
 from baton.backends.executor import Capacity, Executor
 from baton.backends.graph import Graph
 from baton.backends.layout import WeightLayout
 from baton.backends.memory import SharedMemory
+from baton.backends.state import PageType
 from baton.core.errors import StartupError
 
 
@@ -41,6 +43,12 @@ class Backend(Struct, frozen=True, tag=True):
     def quantization(self, asked: str | None) -> str | None:
         """What a `GraphBuilder` is told for this value of --quantization."""
         return "grouped int8" if asked == "int8" and "int8" not in self.encodings else asked
+
+    def paged(self, graph: Graph, asked: PageType | None = None, dtype: DType | None = None) -> Graph:
+        """The graph as it is run with these values of --kv-cache-dtype and --dtype."""
+        if asked not in (None, graph.page_type):
+            raise StartupError(f"--kv-cache-dtype {asked} needs the native CPU kernels, not the {self.kernels} ones")
+        return graph
 
     def caveats(self) -> list[str]:
         return []

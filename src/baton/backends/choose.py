@@ -26,7 +26,7 @@ def needs_native(backend: str | None) -> str:
     return next((name for name, given in settings.items() if given), "")
 
 
-def choose_backend(device: str, backend: str | None) -> AnyBackend:
+def choose_backend(device: str, backend: str | None, same_bits: bool = False) -> AnyBackend:
     """From the flags of these names."""
     native_only = needs_native(backend)
     wants_torch = "--device cuda" if device == "cuda" else "--backend torch" if backend == "torch" else ""
@@ -37,7 +37,7 @@ def choose_backend(device: str, backend: str | None) -> AnyBackend:
     free_bytes = [] if native_only or device == "cpu" else _find_gpus(required=device == "cuda")
     if free_bytes or (wants_torch and os.environ.get("TRITON_INTERPRET") == "1"):
         return TorchBackend("triton", tuple(Gpu(ordinal, free) for ordinal, free in enumerate(free_bytes)))
-    return TorchBackend("torch") if wants_torch else NativeBackend(_instruction_set())
+    return TorchBackend("torch") if wants_torch else NativeBackend(_instruction_set(), same_bits=same_bits)
 
 
 def _instruction_set() -> str:

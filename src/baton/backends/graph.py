@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, NewType
 from msgspec import Struct
 
 from baton.backends.encoding import Encoding
-from baton.backends.state import LayerState, StateBytes, unit_bytes
+from baton.backends.state import LayerState, PageType, StateBytes, unit_bytes
 from baton.core.state import Kind, StateSpec
 
 # relu2 is max(x, 0)^2. Two take their op's `limit`: soft_cap is limit * tanh(x / limit), and clamped_swiglu, which is
@@ -294,6 +294,7 @@ class Graph(Struct, frozen=True):
     head: list[Op]
     logits: Rows
     state_bytes: StateBytes
+    page_type: PageType = "float16"
 
     @property
     def window_tokens(self) -> int:

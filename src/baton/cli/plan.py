@@ -16,7 +16,7 @@ from baton.deploy.options import Options, add_options, as_flags
 _OPTIONS = {
     *("dtype", "quantization", "device", "threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("target_itl_ms", "block_size", "kv_cache_tokens", "state_slots", "enable_prefix_caching", "max_local_prefill"),
-    "revision",
+    *("revision", "kv_cache_dtype"),
 }
 _SHOWN_LAYOUTS, _GPUS_PER_HOST = 12, 8
 # See docs/planning.md.

@@ -66,7 +66,7 @@ def prepare(
     With `shares_host`, other workers may be on this host, so these take only their cores' share of its memory.
     """
     ids, roles, own_options = zip(*wanted, strict=True)
-    backend = choose_backend(options.device, options.backend)
+    backend = choose_backend(options.device, options.backend, options.same_bits)
     if options.transport == "nixl" and not is_installed("nixl"):
         raise StartupError('--transport nixl needs NIXL: install the extra with pip install ".[nixl]"')
     cores, quota = host.physical_cores(), host.cpu_quota()
@@ -74,11 +74,12 @@ def prepare(
     threads = sum(share.threads for share in shares)
     host_share = min(1, threads / min(len(cores), quota)) if shares_host else 1
 
-    def fit(model: Model) -> tuple[list[int], list[dict[Kind, int]]]:
-        """Each worker's context and pools."""
-        backend.check(model.graph)
+    def fit(model: Model) -> tuple[Graph, list[int], list[dict[Kind, int]]]:
+        """The graph that is run, and each worker's context and pools."""
+        graph = backend.paged(model.graph, options.page_type, options.weight_type)
+        backend.check(graph)
         contexts = [context_tokens(own, model.max_length) for own in own_options]
-        return contexts, fitted_pools(model.graph, backend, list(zip(own_options, contexts, strict=True)), host_share)
+        return graph, contexts, fitted_pools(graph, backend, list(zip(own_options, contexts, strict=True)), host_share)
 
     served_tokens = max(own.max_model_len or 0 for own in (options, *own_options))
     model = load_model(
@@ -89,13 +90,13 @@ def prepare(
         served_tokens=served_tokens,
         before_download=lambda outline: (fit(outline), load_front(outline, options)),
     )
-    graph, front = model.graph, load_front(model, options)
-    (contexts, pools), backend = fit(model), with_room_for(backend, graph)
+    front, (graph, contexts, pools) = load_front(model, options), fit(model)
+    backend = with_room_for(backend, graph)
     layout = backend.layout(graph, threads)
     with loading_progress(layout.total_bytes) as show:
         weights, digest = layout.store(model.weights, show)
 
-    fingerprint = front.identity | _fingerprint(model, digest, options.block_size, backend)
+    fingerprint = front.identity | _fingerprint(graph, digest, options.block_size, backend)
     fingerprint["transport"] = "nixl" if options.transport == "nixl" else "shm or tcp"
     workers = [
         WorkerSetup(
@@ -148,11 +149,11 @@ def worker_config(
     )
 
 
-def _fingerprint(model: Model, weights_digest: str, page_tokens: int, backend: Backend) -> Fingerprint:
-    matrices = [weight for weight in model.graph.weights if weight.use != "plain"]
+def _fingerprint(graph: Graph, weights_digest: str, page_tokens: int, backend: Backend) -> Fingerprint:
+    matrices = [weight for weight in graph.weights if weight.use != "plain"]
     return {
-        "head": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(model.graph.head)),
+        "head": xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(graph.head)),
         "dtype": "+".join(sorted({one.encoding.name for one in matrices})),
-        **page_fingerprint(page_tokens, backend.name),
+        **page_fingerprint(page_tokens, graph.page_type, backend.name),
         "weights": weights_digest,
     }

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from baton.backends.encoding import DType
+from baton.backends.state import PageType
 from baton.core.errors import StartupError
 from baton.protocol.control import Role
 from baton.transport.peers import Transport
@@ -21,6 +22,14 @@ _DTYPES: dict[str, DType | None] = {
     "half": "float16",
     "float32": "float32",
     "float": "float32",
+}
+# vLLM's names for 8 bits get the 8 bits that Baton has.
+_PAGE_TYPES: dict[str, PageType | None] = {
+    "auto": None,
+    "float32": "float32",
+    "float16": "float16",
+    "int16": "int16",
+    **dict.fromkeys(("int8", "fp8", "fp8_e4m3", "fp8_e5m2"), "int8"),
 }
 
 
@@ -59,6 +68,12 @@ class Options:
     tokenizer: str | None = _option(None, str, "another model to take the tokenizer and template from", shared=_PAIRING)
     dtype: str = _option("auto", tuple(_DTYPES), "the type of the weights; auto keeps the stored one", shared=_PAIRING)
     quantization: str | None = _option(None, ("int8", "int4"), "quantise the matrices while they load", shared=_PAIRING)
+    kv_cache_dtype: str = _option(
+        "auto", tuple(_PAGE_TYPES), "the type of keys and values; 8 bits halve the cache and a handoff", shared=_PAIRING
+    )
+    same_bits: bool = _option(
+        False, bool, "on Arm, give the bits that x86 gives, at a cost to 16-bit products", shared=_PAIRING
+    )
     device: str = _option("auto", ("auto", "cpu", "cuda"), "auto takes a GPU if there is one", shared=_PAIRING)
     backend: str | None = _option(
         None, ("native", "torch"), "(default: torch on a GPU, native on a CPU)", shared=_PAIRING
@@ -97,6 +112,10 @@ class Options:
     @property
     def weight_type(self) -> DType | None:
         return _DTYPES[self.dtype]
+
+    @property
+    def page_type(self) -> PageType | None:
+        return _PAGE_TYPES[self.kv_cache_dtype]
 
     def limits(self, on_gpu: bool, chosen_share: float = 1.0) -> StepLimits:
         """`chosen_share` is the part of a layer's experts that a token uses."""

@@ -53,14 +53,15 @@ def make_plan(
         revision=options.revision,
         served_tokens=options.max_model_len,
     )
+    graph = backend.paged(model.graph, options.page_type, options.weight_type)
     context = context_tokens(options, model.max_length)
     lengths = [(one.input_length, max(1, one.output_length)) for one in workload.trace]
     lengths = lengths or [(workload.input_tokens, workload.output_tokens)]
     _check_fit(lengths, context, "the model's context (--max-model-len)")
     if sheet:
-        rivals = [stated_machines(model.graph, options, context, workers, sheet, link_bytes_per_s or 25e9)]
+        rivals = [stated_machines(graph, options, context, workers, sheet, link_bytes_per_s or 25e9)]
     else:
-        rivals = local_machines(model.graph, backend, options, context, workers, link_bytes_per_s)
+        rivals = local_machines(graph, backend, options, context, workers, link_bytes_per_s)
     _check_fit(lengths, rivals[0].config.max_length, "a worker's cache")
     source = partial(_traffic, workload, workload.requests or _enough_requests(rivals[0], workload, lengths))
     processes = min(len(os.sched_getaffinity(0)), workers, CELL_WORKERS)

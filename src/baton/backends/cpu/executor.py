@@ -49,7 +49,7 @@ class CpuExecutor:
 
     def __init__(self, graph: Graph, weights: Sequence[object], capacity: Capacity, machine: _native.Machine) -> None:
         self._weights, self._machine = weights, machine
-        self._max_rows, self._page_tokens = capacity.max_rows, capacity.page_tokens
+        self._max_rows, self._page_tokens, self._page_type = capacity.max_rows, capacity.page_tokens, graph.page_type
         self._vocab_size = min(capacity.vocab_size, graph.logits.width)
         self.pages: dict[Kind, SharedMemory] = {}
         # A row of bytes per page or slot.
@@ -110,9 +110,10 @@ class CpuExecutor:
 
     def program(self, ops: Sequence[Op], buffers: Buffers | None = None) -> _native.Program:
         program, operand = _native.Program(), partial(self._operand, buffers or self._buffers)
+        paging = {"page_tokens": self._page_tokens, "page_type": self._page_type}
         for op in ops:
             named = {field.name: operand(getattr(op, field.name), field.type) for field in _fields_of(type(op))}
-            program.add(type(op).__name__, SimpleNamespace(**named, page_tokens=self._page_tokens))
+            program.add(type(op).__name__, SimpleNamespace(**named, **paging))
         return program
 
     def _operand(self, buffers: Buffers, value: Any, declared_type: object) -> object:

@@ -105,6 +105,10 @@ const std::map<std::string, Activation> kActivations = {{"none", Activation::non
                                                         {"sigmoid", Activation::sigmoid},
                                                         {"soft_cap", Activation::soft_cap},
                                                         {"clamped_swiglu", Activation::clamped_swiglu}};
+const std::map<std::string, PageType> kPageTypes = {{"float32", PageType::float32},
+                                                    {"float16", PageType::float16},
+                                                    {"int16", PageType::int16},
+                                                    {"int8", PageType::int8}};
 const std::map<std::string, Scoring> kScorings = {{"softmax", Scoring::softmax}, {"sigmoid", Scoring::sigmoid}};
 
 // Initialises a member from the attribute of `from` that has its name.
@@ -122,8 +126,8 @@ class Field {
   }
   operator Matrix() const {
     const nb::handle from = value_;
-    return {FIELD(data),  FIELD(type),  FIELD(outputs),    FIELD(inputs),
-            FIELD(gated), FIELD(count), FIELD(multiplied), FIELD(groups)};
+    return {FIELD(data),  FIELD(type),       FIELD(outputs),   FIELD(inputs), FIELD(gated),
+            FIELD(count), FIELD(multiplied), FIELD(same_bits), FIELD(groups)};
   }
   operator Groups() const {
     if (value_.is_none()) return {};
@@ -139,6 +143,7 @@ class Field {
   operator std::byte*() const { return reinterpret_cast<std::byte*>(const_cast<uint8_t*>(array<Bytes>().data())); }
   operator WeightType() const { return kEncodings.at(nb::cast<std::string>(value_)); }
   operator Activation() const { return kActivations.at(nb::cast<std::string>(value_)); }
+  operator PageType() const { return kPageTypes.at(nb::cast<std::string>(value_)); }
   operator Scoring() const { return kScorings.at(nb::cast<std::string>(value_)); }
   operator const float*() const { return value_.is_none() ? nullptr : array<Floats>().data(); }
   operator Ids() const {
@@ -183,10 +188,10 @@ const std::map<std::string, Op (*)(nb::handle)> kOps = {
     OP(RopeAngles, FIELD(out), FIELD(frequencies), FIELD(scale)),
     OP(Rope, FIELD(out), FIELD(angles), FIELD(head_dim)),
     OP(Attention, FIELD(q), FIELD(k), FIELD(v), FIELD(out), FIELD(state), FIELD(sinks), FIELD(head_dim),
-       FIELD(kv_heads), FIELD(page_tokens), FIELD(window_tokens), FIELD(scale), FIELD(scale_growth),
+       FIELD(kv_heads), FIELD(page_tokens), FIELD(page_type), FIELD(window_tokens), FIELD(scale), FIELD(scale_growth),
        FIELD(growth_tokens)),
     OP(LatentAttention, FIELD(q), FIELD(q_rope), FIELD(latent), FIELD(k_rope), FIELD(out), FIELD(state),
-       FIELD(page_tokens), FIELD(scale), FIELD(scale_growth), FIELD(growth_tokens)),
+       FIELD(page_tokens), FIELD(page_type), FIELD(scale), FIELD(scale_growth), FIELD(growth_tokens)),
     OP(Convolution, FIELD(x), FIELD(out), FIELD(state), FIELD(weight), FIELD(bias), FIELD(taps), FIELD(activation)),
     OP(Scan, FIELD(x), FIELD(b), FIELD(c), FIELD(dt), FIELD(out), FIELD(state), FIELD(a), FIELD(d), FIELD(dt_bias),
        FIELD(state_size), FIELD(dt_min), FIELD(dt_max)),

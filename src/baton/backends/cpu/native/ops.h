@@ -13,6 +13,7 @@ namespace baton {
 
 enum class WeightType { float32, float16, bfloat16, int8, grouped };
 enum class Activation { none, silu, gelu_tanh, relu2, sigmoid, soft_cap, clamped_swiglu };
+enum class PageType { float32, float16, int16, int8 };
 enum class Scoring { softmax, sigmoid };
 
 // One fp32 row per token.
@@ -43,6 +44,8 @@ struct Matrix {
   int count;
   // Otherwise its rows are only looked up.
   bool multiplied;
+  // 16-bit weights are multiplied as integers even where that is slower.
+  bool same_bits;
   Groups groups;
 };
 
@@ -153,6 +156,7 @@ struct Attention {
   LayerState state;
   const float* sinks;
   int head_dim, kv_heads, page_tokens;
+  PageType page_type;
   // 0 is full attention.
   int window_tokens;
   float scale, scale_growth;
@@ -163,6 +167,7 @@ struct LatentAttention {
   Rows q, q_rope, latent, k_rope, out;
   LayerState state;
   int page_tokens;
+  PageType page_type;
   float scale, scale_growth;
   int growth_tokens;
 };

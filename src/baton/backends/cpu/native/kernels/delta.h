@@ -20,8 +20,8 @@ class DeltaTokens {
       prefetch_ahead(op.dt, row, head, 1), prefetch_ahead(op.beta, row, head, 1);
       normalize(op.k[row] + column, op.key_dim, 1, key(row));
       normalize(op.q[row] + column, op.key_dim, 1 / std::sqrt(static_cast<float>(op.key_dim)), query(row));
-      decay(row) = expf(op.a[head] * softplus(op.dt[row][head] + op.dt_bias[head]));
-      strength(row) = 1 / (1 + expf(-op.beta[row][head]));
+      decay(row) = portable::exp(op.a[head] * softplus(op.dt[row][head] + op.dt_bias[head]));
+      strength(row) = 1 / (1 + portable::exp(-op.beta[row][head]));
     }
   }
 
@@ -34,10 +34,7 @@ class DeltaTokens {
   ptrdiff_t stride() const { return 2 * key_floats_ + kLanes; }
 
   static void normalize(const float* x, int count, float length, float* out) {
-    Vec squares = {};
-    for (int i = 0; i < count; i += kLanes)
-      squares = fma(load_some(x + i, count - i), load_some(x + i, count - i), squares);
-    const float scale = length / std::sqrt(sum_lanes(squares) + 1e-6f);
+    const float scale = length / std::sqrt(sum_of_squares(x, count) + 1e-6f);
     for (int i = 0; i < count; i += kLanes) store(out + i, load_some(x + i, count - i) * scale);
   }
 

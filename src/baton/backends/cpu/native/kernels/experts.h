@@ -26,17 +26,17 @@ inline int first_highest(const float* keys, int count) {
 // `scores` is padded to whole vectors.
 inline void score_experts(Scoring scoring, const float* logits, int experts, float* scores) {
   const float top = scoring == Scoring::softmax ? highest(logits, experts) : 0;
-  Vec total = {};
+  Sum sum;
   for (int i = 0; i < experts; i += kLanes) {
     Vec some[] = {load_some(logits + i, experts - i, -kInfinity)};
     if (scoring == Scoring::softmax)
-      total += some[0] = exp2((some[0] - top) * kLog2E);
+      sum.at(i) += some[0] = exp2((some[0] - top) * kLog2E);
     else
       activate(Activation::sigmoid, 0, some);
     store(scores + i, some[0]);
   }
   if (scoring != Scoring::softmax) return;
-  for (int i = 0; i < experts; i += kLanes) store(scores + i, load(scores + i) / sum_lanes(total));
+  for (int i = 0; i < experts; i += kLanes) store(scores + i, load(scores + i) / sum.total());
 }
 
 inline void drop_groups(const Route& op, float* keys, float* group_keys) {

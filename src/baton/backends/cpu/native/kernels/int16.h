@@ -76,10 +76,7 @@ struct Int16 : IntegerFormat<int16_t, 128, 16> {
 
     [[gnu::always_inline]] void round(float scale, void* to) const {
       const float inverse = 1 / scale;
-      for (int i = 0; i < kBlockVectors; ++i) {
-        const Halves some = __builtin_convertvector(round_to_int(vectors[i] * inverse), Halves);
-        std::memcpy(static_cast<std::byte*>(to) + i * sizeof some, &some, sizeof some);
-      }
+      for (int i = 0; i < kBlockVectors; ++i) store_rounded(static_cast<Halves*>(to) + i, vectors[i] * inverse);
     }
   };
 };

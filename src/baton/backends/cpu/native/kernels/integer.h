@@ -51,8 +51,6 @@ struct IntegerFormat {
     return load<Value>(block + offset(input, vector, lane));
   }
 
-  static float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
  private:
   static int offset(int input, int vector, int lane) {
     return kScaleBytes + input / kWordInputs * kStepBytes + (vector * kLanes + lane) * 4 +

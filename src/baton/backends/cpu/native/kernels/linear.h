@@ -89,7 +89,7 @@ inline void multiply_in(Grouped, const Product& op, int rows, ThreadPool& pool) 
 }
 
 inline void multiply(const Product& op, int rows, ThreadPool& pool) {
-  with_product_format(op.matrix.type, [&](auto format) { multiply_in(format, op, rows, pool); });
+  with_product_format(op.matrix, [&](auto format) { multiply_in(format, op, rows, pool); });
 }
 
 inline void compute(const Linear& op, const Batch& batch, ThreadPool& pool) {

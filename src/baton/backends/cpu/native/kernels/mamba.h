@@ -56,7 +56,7 @@ void scan_channels(const Scan& op, int first_row, int end_row, int head, int col
   const int group_column = head / heads_per_group * state_size;
   for (int row = first_row; row < end_row; ++row) {
     const float dt = std::clamp(softplus(op.dt[row][head] + op.dt_bias[head]), op.dt_min, op.dt_max);
-    const Vec decay = splat(expf(dt * op.a[head]));
+    const Vec decay = splat(portable::exp(dt * op.a[head]));
     const float *b = op.b[row] + group_column, *c = op.c[row] + group_column;
     Vec inputs[kScanVectors] = {}, sums[kScanVectors] = {};
     for (int v = 0; v < vectors; ++v) {

@@ -10,21 +10,21 @@ namespace baton::BATON_ISA {
 
 // The format in which a matrix is multiplied.
 template <class Work>
-inline auto with_product_format(WeightType type, Work work) {
+inline auto with_product_format(const Matrix& matrix, Work work) {
+  const WeightType type = matrix.type;
   if (type == WeightType::grouped) return work(Grouped{});
   if (type == WeightType::int8) return work(Int8{});
   if (type == WeightType::float32) return work(Float32{});
-  if constexpr (kPairsPay)
-    return work(Int16{});
-  else
-    return type == WeightType::bfloat16 ? work(BFloat16{}) : work(Float16{});
+  if constexpr (!kPairsPay)
+    if (!matrix.same_bits) return type == WeightType::bfloat16 ? work(BFloat16{}) : work(Float16{});
+  return work(Int16{});
 }
 
 template <class Work>
 inline auto with_format(const Matrix& matrix, Work work) {
   if (!matrix.multiplied && matrix.type == WeightType::bfloat16) return work(BFloat16{});
   if (!matrix.multiplied && matrix.type == WeightType::float16) return work(Float16{});
-  return with_product_format(matrix.type, work);
+  return with_product_format(matrix, work);
 }
 
 inline size_t packed_bytes(const Matrix& matrix) {

@@ -1,8 +1,9 @@
-// Keys and values in their pages, as fp16.
+// Keys and values in their pages. page_formats.h says what a cell holds.
 //
-// In a page, each KV head has its keys as [head_dim][page_tokens] and then its values as [page_tokens][head_dim].
-// A latent layer has only [page_tokens][latent, rope], which is the key, and whose start is the value.
-// Loads may run up to four vectors past a row, into stale bytes or the pool's padding. Those lanes are never used.
+// In a page, each KV head has its tokens' scales, its keys as [cell][page_tokens] and its values as
+// [page_tokens][cell]. A latent layer has only the scales and [page_tokens][cell]: the latent and then the rope. That
+// is the key, and its start is the value. `_token_bytes` in backends/paging.py has the same sizes. Loads may run up to
+// four vectors past a row, into stale bytes or the pool's padding. Those lanes are never used.
 #pragma once
 
 #include <vector>
@@ -13,7 +14,6 @@
 namespace baton::BATON_ISA {
 
 constexpr int kSplitTokens = 256;
-constexpr float kLargestHalf = 65504;
 
 struct Range {
   int begin, end;
@@ -29,26 +29,42 @@ struct Attending {
   LayerState state;
   const float* sinks;
   int value_dim, key_dim, kv_heads, page_tokens, window_tokens;
+  PageType page_type;
   float scale, scale_growth;
   int growth_tokens;
 
   bool latent() const { return q_rope.data; }
   int group() const { return q.width / value_dim / kv_heads; }
-  // Of one KV head in one page.
-  int head_elements() const { return (latent() ? key_dim : 2 * key_dim) * page_tokens; }
 };
 
-// One KV head of one sequence. One token's values are `key_dim` from the next's.
+// Of one token's key and value, in bf16.
+struct Scales {
+  uint16_t key, value;
+};
+
+// One KV head of one sequence.
+template <class Format>
 class HeadPages {
  public:
-  HeadPages(const Attending& op, const Batch& batch, const Span& span, int head)
-      : state_(op.state),
-        table_(batch.pages + span.page_table[op.window_tokens != 0]),
-        keys_from_(ptrdiff_t{head} * op.head_elements()),
-        values_from_(op.latent() ? 0 : op.head_elements() / 2) {}
+  using Cell = typename Format::Cell;
 
-  uint16_t* keys(int page) const { return state_.at<uint16_t>(table_[page]) + keys_from_; }
-  uint16_t* values(int page) const { return keys(page) + values_from_; }
+  HeadPages(const Attending& op, const Batch& batch, const Span& span, int head)
+      : token_cells(ceil_div(op.key_dim, Format::kCellValues)),
+        page_cells((op.latent() ? 1 : 2) * token_cells * op.page_tokens),
+        scale_cells(Format::kScaled * op.page_tokens * sizeof(Scales) / sizeof(Cell)),
+        state_(op.state),
+        table_(batch.pages + span.page_table[op.window_tokens != 0]),
+        keys_from_(ptrdiff_t{head} * (scale_cells + page_cells) + scale_cells),
+        values_from_(op.latent() ? 0 : page_cells / 2) {}
+
+  Cell* keys(int page) const { return state_.at<Cell>(table_[page]) + keys_from_; }
+  Cell* values(int page) const { return keys(page) + values_from_; }
+  std::byte* scales(int page, int offset) const {
+    return reinterpret_cast<std::byte*>(keys(page) - scale_cells) + offset * sizeof(Scales);
+  }
+
+  // Of one key or value, of a page's keys and values, and of its scales.
+  int token_cells, page_cells, scale_cells;
 
  private:
   LayerState state_;
@@ -56,126 +72,154 @@ class HeadPages {
   ptrdiff_t keys_from_, values_from_;
 };
 
-inline void write_halves(const float* from, int count, uint16_t* to, ptrdiff_t stride) {
-  for (int d = 0; d < count; d += kLanes) {
-    // Saturated, because an infinity would turn the zero weight of a masked position into NaN.
-    const Halves some = narrow(min(splat(kLargestHalf), max(splat(-kLargestHalf), load_some(from + d, count - d))));
-    for (int lane = 0; lane < std::min(kLanes, count - d); ++lane) to[(d + lane) * stride] = some[lane];
-  }
-}
-
-inline void write_token(const Attending& op, const HeadPages& pages, int position, const float* key,
-                        const float* value) {
+template <class Format>
+void write_token(const Attending& op, const HeadPages<Format>& pages, int position, const float* key,
+                 const float* value) {
+  using Cell = typename Format::Cell;
+  thread_local std::vector<Vec> scratch;
+  scratch.resize(std::max<size_t>(scratch.size(), ceil_div(op.key_dim, kLanes)));
+  float* const floats = reinterpret_cast<float*>(scratch.data());
+  const auto encode = [&](const float* from) {
+    float* rope = std::copy_n(from, op.value_dim, floats);
+    std::copy_n(key, op.key_dim - op.value_dim, rope);
+    Format::rotate(floats, op.value_dim);
+    return Format::encode(floats, op.key_dim);
+  };
   const int page = position / op.page_tokens, offset = position % op.page_tokens;
-  uint16_t* values = pages.values(page) + offset * op.key_dim;
-  write_halves(value, op.value_dim, values, 1);
-  if (op.latent()) return write_halves(key, op.k.width, values + op.value_dim, 1);
-  write_halves(key, op.key_dim, pages.keys(page) + offset, op.page_tokens);
+  Scales scales;
+  scales.key = scales.value = encode(value);
+  std::memcpy(pages.values(page) + offset * pages.token_cells, floats, pages.token_cells * sizeof(Cell));
+  if (!op.latent()) {
+    scales.key = encode(key);
+    Cell* keys = pages.keys(page) + offset;
+    for (ptrdiff_t cell = 0, cells = pages.token_cells, stride = op.page_tokens; cell < cells; ++cell)
+      keys[cell * stride] = load<Cell>(reinterpret_cast<Cell*>(floats) + cell);
+  }
+  if (Format::kScaled) std::memcpy(pages.scales(page, offset), &scales, sizeof scales);
 }
 
-// Latent keys are turned into [key_dim][kTurnedTokens] for the time of one split.
+// Latent keys are turned into [cell][kTurnedTokens] for the time of one split.
 constexpr int kTurnedTokens = 16;
 
-// Writes to[d * kTurnedTokens + i] = tokens[i][d], for eight tokens and `count` rounded up to eight.
-inline void turn_eight(const uint16_t* const* tokens, int count, uint16_t* to) {
-  using Eight = uint16_t __attribute__((vector_size(16)));
-  for (int d = 0; d < count; d += 8) {
-    Eight rows[8], zipped[8];
-    for (int i = 0; i < 8; ++i) rows[i] = load<Eight>(tokens[i] + d);
-    // Three perfect shuffles are a transposition.
+// Writes to[cell * kTurnedTokens + i] = tokens[i][cell], for as many tokens as 128 bits hold cells. `count` is rounded
+// up to as many.
+template <class Cell, int... kLane>
+void turn(const Cell* const* tokens, int count, Cell* to, std::integer_sequence<int, kLane...>) {
+  constexpr int kSide = sizeof...(kLane), kHalf = kSide / 2;
+  typedef Cell Row __attribute__((vector_size(16)));
+  for (int cell = 0; cell < count; cell += kSide) {
+    Row rows[kSide], zipped[kSide];
+    for (int i = 0; i < kSide; ++i) std::memcpy(rows + i, tokens[i] + cell, sizeof(Row));
+    // So many perfect shuffles are a transposition.
 #pragma GCC unroll 3
-    for (int round = 0; round < 3; ++round) {
-      for (int i = 0; i < 4; ++i) {
-        const Eight a = rows[i], b = rows[i + 4];
-        zipped[2 * i] = Eight{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
-        zipped[2 * i + 1] = Eight{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+    for (int done = 1; done < kSide; done *= 2) {
+      for (int i = 0; i < kHalf; ++i) {
+        const Row a = rows[i], b = rows[i + kHalf];
+        zipped[2 * i] = Row{(kLane % 2 ? b : a)[kLane / 2]...};
+        zipped[2 * i + 1] = Row{(kLane % 2 ? b : a)[kHalf + kLane / 2]...};
       }
-      for (int i = 0; i < 8; ++i) rows[i] = zipped[i];
+      for (int i = 0; i < kSide; ++i) rows[i] = zipped[i];
     }
-    for (int i = 0; i < 8; ++i) std::memcpy(to + (d + i) * kTurnedTokens, rows + i, sizeof(Eight));
+    for (int i = 0; i < kSide; ++i) std::memcpy(to + (cell + i) * kTurnedTokens, rows + i, sizeof(Row));
   }
 }
 
-// Neighbouring positions' keys or values. `column` is the first position, counted from the split's.
-struct Run {
-  const uint16_t* data;
-  int column, count;
-};
-
-// Where some positions of one split lie, looked up once for all the rows that read them. A run of keys fills a vector
-// at most, and a run of values a page.
-class SplitRuns {
+// Where some positions of one split lie, looked up once for all the rows that read them. A column is a position,
+// counted from the split's first.
+template <class Format>
+class SplitPages {
  public:
-  SplitRuns(const Attending& op, const HeadPages& pages, Range read) {
-    for (int position = read.begin, page = position / op.page_tokens; position < read.end; ++page) {
-      const int offset = position - page * op.page_tokens, column = position % kSplitTokens;
-      const int count = std::min(op.page_tokens - offset, read.end - position);
-      values_[value_count_++] = {pages.values(page) + offset * op.key_dim, column, count};
-      for (int first = 0; first < count && !op.latent(); first += kLanes)
-        keys_[key_count_++] = {pages.keys(page) + offset + first, column + first, std::min(kLanes, count - first)};
-      position += count;
+  using Cell = typename Format::Cell;
+
+  // The keys of neighbouring positions, which fill a vector at most.
+  struct Run {
+    const Cell* keys;
+    int column;
+  };
+
+  SplitPages(const Attending& op, const HeadPages<Format>& pages, Range read) {
+    const Range columns = read - read.begin / kSplitTokens * kSplitTokens;
+    for (int column = columns.begin, page = read.begin / op.page_tokens; column < columns.end; ++page) {
+      const int offset = read.begin + column - columns.begin - page * op.page_tokens;
+      const int count = std::min(op.page_tokens - offset, columns.end - column);
+      const Cell* first_values = pages.values(page) + offset * pages.token_cells;
+      for (ptrdiff_t i = 0, cells = pages.token_cells; i < count; ++i) values[column + i] = first_values + i * cells;
+      for (int first = 0; first < count; first += kLanes) {
+        if (!op.latent()) runs_[run_count_++] = {pages.keys(page) + offset + first, column + first};
+        if (!Format::kScaled) continue;
+        const Bits both = load<Bits>(pages.scales(page, offset + first));
+        store(key_scales + column + first, (Vec)(both << 16));
+        store(value_scales + column + first, (Vec)(both & 0xffff0000));
+      }
+      column += count;
     }
-    if (op.latent()) turn_keys(op.key_dim);
+    // Work goes by whole pairs and vectors. The columns beside these get no weight, but they are read.
+    values[columns.begin / 2 * 2] = values[columns.begin];
+    std::fill_n(values + columns.end, kTurnedTokens, values[columns.begin]);
+    if (Format::kScaled) {
+      std::fill_n(value_scales, columns.begin, 0.f);
+      std::fill(value_scales + columns.end, value_scales + kSplitTokens, 0.f);
+    }
+    if (op.latent()) turn_keys(columns, pages.token_cells);
   }
 
-  std::span<const Run> keys_before(int column) const { return before(keys_, key_count_, column); }
-  std::span<const Run> values_before(int column) const { return before(values_, value_count_, column); }
+  std::span<const Run> runs_before(int column) const {
+    size_t count = run_count_;
+    while (count > 0 && runs_[count - 1].column >= column) --count;
+    return {runs_, count};
+  }
+
+  // By column.
+  const Cell* values[kSplitTokens + kTurnedTokens];
+  alignas(64) float key_scales[kSplitTokens + 16], value_scales[kSplitTokens + 16];
 
  private:
-  void turn_keys(int key_dim) {
-    const uint16_t* tokens[kSplitTokens + kTurnedTokens];
-    int count = 0;
-    for (const Run& run : std::span(values_, value_count_))
-      for (int i = 0; i < run.count; ++i) tokens[count++] = run.data + i * key_dim;
-    std::fill_n(tokens + count, kTurnedTokens, tokens[0]);
-    thread_local std::vector<uint16_t> turned;
-    const ptrdiff_t dims = round_up(key_dim, 8);
-    turned.resize(dims * kSplitTokens);
-    const auto place = [&](int token) {
-      return &turned[token / kTurnedTokens * kTurnedTokens * dims + token % kTurnedTokens];
+  void turn_keys(Range columns, int token_cells) {
+    constexpr int kSide = 16 / sizeof(Cell);
+    thread_local std::vector<Vec> turned;
+    const ptrdiff_t cells = round_up(token_cells, kSide), count = columns.end - columns.begin;
+    turned.resize(cells * kSplitTokens * sizeof(Cell) / sizeof(Vec));
+    const auto place = [&, first = reinterpret_cast<Cell*>(turned.data())](int token) {
+      return first + token / kTurnedTokens * kTurnedTokens * cells + token % kTurnedTokens;
     };
-    for (int token = 0; token < count; token += 8) turn_eight(tokens + token, key_dim, place(token));
-    for (int token = 0; token < count; token += kLanes)
-      keys_[key_count_++] = {place(token), values_[0].column + token, std::min(kLanes, count - token)};
+    for (int token = 0; token < count; token += kSide)
+      turn(values + columns.begin + token, token_cells, place(token), std::make_integer_sequence<int, kSide>{});
+    for (int token = 0; token < count; token += kLanes) runs_[run_count_++] = {place(token), columns.begin + token};
   }
 
-  static std::span<const Run> before(const Run* runs, size_t count, int column) {
-    while (count > 0 && runs[count - 1].column >= column) --count;
-    return {runs, count};
-  }
-
-  Run keys_[kSplitTokens], values_[kSplitTokens];
-  size_t key_count_ = 0, value_count_ = 0;
+  Run runs_[kSplitTokens];
+  size_t run_count_ = 0;
 };
 
 // Prefetches the pages that a thread will read next, at the pace at which it reads the present ones.
 //
 // It takes each page's keys and values together and in order: in halves, memory delivers a third less.
+template <class Format>
 class PagePrefetcher {
  public:
-  PagePrefetcher(const Attending& op, const HeadPages& pages, Range positions)
-      : pages_(pages),
-        page_(positions.begin / op.page_tokens),
-        last_page_((positions.end - 1) / op.page_tokens),
-        page_elements_(op.head_elements()) {
+  PagePrefetcher(const Attending& op, const HeadPages<Format>& pages, Range positions)
+      : pages_(pages), page_(positions.begin / op.page_tokens), last_page_((positions.end - 1) / op.page_tokens) {
     begin_page();
   }
 
-  // For steps that read kElements each.
-  template <int kElements>
+  // For steps that read kCells each.
+  template <int kCells>
   [[gnu::always_inline]] void step(int index) {
-    prefetch_step<kElements * sizeof *next_, 2>(next_, index);
-    if (index < kRoundSteps - 1 || (next_ += kRoundSteps * kElements) < page_end_) return;
+    prefetch_step<kCells * sizeof *next_, 2>(next_, index);
+    if (index < kRoundSteps - 1 || (next_ += kRoundSteps * kCells) < page_end_) return;
     page_ = std::min(page_ + 1, last_page_);
     begin_page();
   }
 
  private:
-  void begin_page() { next_ = pages_.keys(page_), page_end_ = next_ + page_elements_; }
+  void begin_page() {
+    next_ = pages_.keys(page_), page_end_ = next_ + pages_.page_cells;
+    if (Format::kScaled) __builtin_prefetch(next_ - pages_.scale_cells, 0, 2);
+  }
 
-  HeadPages pages_;
-  int page_, last_page_, page_elements_;
-  const uint16_t *next_, *page_end_;
+  HeadPages<Format> pages_;
+  int page_, last_page_;
+  const typename Format::Cell *next_, *page_end_;
 };
 
 }  // namespace baton::BATON_ISA

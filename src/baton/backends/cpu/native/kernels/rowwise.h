@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "activation.h"
+#include "portable.h"
 #include "tile.h"
 
 namespace baton::BATON_ISA {
@@ -18,16 +19,16 @@ inline void norm_group(const Norm& op, int row, int column) {
   };
   float mean = 0;
   if (op.centered) {
-    Vec total = {};
-    for (int i = 0; i < width; i += kLanes) total += input(i, 0);
-    mean = sum_lanes(total) / width;
+    Sum sum;
+    for (int i = 0; i < width; i += kLanes) sum.at(i) += input(i, 0);
+    mean = sum.total() / width;
   }
-  Vec squares = {};
+  Sum squares;
   for (int i = 0; i < width; i += kLanes) {
     const Vec deviation = input(i, mean) - mean;
-    squares = fma(deviation, deviation, squares);
+    squares.at(i) = fma(deviation, deviation, squares.at(i));
   }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.epsilon);
+  const float scale = 1 / std::sqrt(squares.total() / width + op.epsilon);
   for (int i = 0; i < width; i += kLanes) {
     Vec value = (input(i, 0) - mean) * scale * load_some(op.weight + column + i, width - i);
     if (op.bias) value += load_some(op.bias + column + i, width - i);
@@ -69,8 +70,8 @@ inline void compute(const RopeAngles& op, const Batch& batch, ThreadPool& pool) 
     for (int i = 0; i < half; ++i) {
       // Rounded to fp32 before the cosine, as it was when the models were trained.
       const float angle = static_cast<float>(batch.positions[row]) * op.frequencies[i];
-      op.out[row][i] = cosf(angle) * op.scale;
-      op.out[row][half + i] = sinf(angle) * op.scale;
+      const auto [cosine, sine] = portable::cos_and_sin(angle);
+      op.out[row][i] = cosine * op.scale, op.out[row][half + i] = sine * op.scale;
     }
   });
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../ops.h"
+#include "portable.h"
 #include "simd.h"
 
 namespace baton::BATON_ISA {
@@ -59,17 +60,17 @@ inline float adjust(const float* logits, int width, int count, const Adjustment&
 // Writes exp((logit - top) / temperature), or zero where that is below `least`, padded with zeros to whole vectors.
 // Returns the sum.
 inline double exponentiate(const float* logits, int count, float top, float temperature, float least, float* weights) {
-  constexpr int kBlock = 32 * kLanes;  // fp32 sums this short lose nothing that matters
+  constexpr int kBlock = 512;  // fp32 sums this short lose nothing that matters
   double total = 0;
   for (int block = 0; block < count; block += kBlock) {
-    Vec sums = {};
+    Sum sum;
     for (int i = block; i < std::min(count, block + kBlock); i += kLanes) {
       Vec some = exp2((load_some(logits + i, count - i, -kInfinity) - top) * (kLog2E / temperature));
       some = some < least ? Vec{} : some;
       store(weights + i, some);
-      sums += some;
+      sum.at(i) += some;
     }
-    total += sum_lanes(sums);
+    total += sum.total();
   }
   return total;
 }
@@ -169,7 +170,7 @@ inline Picked pick_row(const float* logits, int width, int count, const Pick& pi
     picked.token = sample(steered, count, steered_top, pick, weights.data(), candidates);
   }
   if (pick.top_logprobs < 0) return picked;
-  const float log_total = std::log(exponentiate(logits, width, top_of_all, 1, 0, weights.data()));
+  const float log_total = portable::log1p(exponentiate(logits, width, top_of_all, 1, 0, weights.data()) - 1);
   picked.logprob = logits[picked.token] - top_of_all - log_total;
   select_best(logits, weights.data(), count, std::min(pick.top_logprobs, kMaxTopLogprobs), candidates);
   for (const Candidate& candidate : candidates) {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -32,6 +34,7 @@ using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -43,9 +46,11 @@ constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * uni
 // Subtracting zero keeps every value, -0 included, so it compiles to a bare broadcast.
 inline Vec splat(float value) { return value - Vec{}; }
 
-// With a NaN, these give `b`.
-#if defined(__AVX2__) && !defined(__AVX512F__)
-// Given a constant, GCC would compare and blend.
+// With a NaN, these give `b`. Given a constant, GCC would compare and blend.
+#if defined(__AVX512F__)
+inline Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+inline Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 #else
@@ -54,6 +59,8 @@ inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 #endif
 
 inline Vec abs(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
+
+inline float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 template <class Vector = Vec>
 inline Vector load(const void* from) {
@@ -113,7 +120,7 @@ inline Halves narrow(Vec value) {
 #endif
 
 // Left to itself, GCC moves the sums of an unrolled tile from register to register.
-inline void fma_in_place(Vec& sum, Vec a, Vec b) {
+inline void add_product(Vec& sum, Vec a, Vec b) {
 #if defined(__AVX2__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -169,10 +176,15 @@ inline Ints add_quad_products(Ints sums, Ints weights, Ints inputs) {
 }
 #endif
 
-// The same for pairs of 16-bit integers. NEON does no more of those than of floats, so it never asks.
+// The same for pairs of 16-bit integers, with one pair of inputs in every lane. NEON does no more of those than of
+// floats, and many Arm cores half as many.
 #if defined(__aarch64__)
 constexpr bool kPairsPay = false;
-Ints add_pair_products(Ints sums, Ints weights, Ints inputs);
+inline Ints add_pair_products(Ints sums, Ints weights, Ints inputs) {
+  const int16x8_t w = (int16x8_t)weights, x = (int16x8_t)inputs;
+  const int32x4_t with_first = vmlal_laneq_s16((int32x4_t)sums, vget_low_s16(vuzp1q_s16(w, w)), x, 0);
+  return (Ints)vmlal_laneq_s16(with_first, vget_low_s16(vuzp2q_s16(w, w)), x, 1);
+}
 #else
 constexpr bool kPairsPay = true;
 inline Ints add_pair_products(Ints sums, Ints weights, Ints inputs) {
@@ -189,6 +201,44 @@ inline Ints add_pair_products(Ints sums, Ints weights, Ints inputs) {
   return sums;
 }
 #endif
+
+inline void add_product(Ints& sums, Ints inputs, Ints weights) { sums = add_pair_products(sums, weights, inputs); }
+
+template <class Value>
+inline Shorts load_shorts(const void* from) {
+  if constexpr (sizeof(Value) == 2) return load<Shorts>(from);
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  using Eight = int8_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(load<Eight>(from), Shorts);
+#endif
+}
+
+// Pairs the lanes of `a` and `b`. Of each eight, the first four go to pairs[0] and the others to pairs[1], since a
+// shuffle is cheapest within 128 bits.
+inline void zip_fours(Shorts a, Shorts b, Ints* pairs) {
+#if defined(__AVX512F__)
+  pairs[0] = (Ints)_mm512_unpacklo_epi16((__m512i)a, (__m512i)b);
+  pairs[1] = (Ints)_mm512_unpackhi_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  pairs[0] = (Ints)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b);
+  pairs[1] = (Ints)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b);
+#else
+  pairs[0] = (Ints)Shorts{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+  pairs[1] = (Ints)Shorts{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+#endif
+}
+
+// Vector kHalf of the two, with the lanes that zip_fours dealt out back in their order.
+template <int kHalf>
+inline Vec unzip_fours(Vec first, Vec second) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vec{((kHalf * kLanes + kLane) & 4 ? second : first)[(kHalf * kLanes + kLane) / 8 * 4 + kLane % 4]...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
 
 // Asked to narrow by four at once, GCC goes lane by lane.
 inline Bytes low_bytes(Ints values) {
@@ -251,6 +301,12 @@ inline Vec swap_lanes(Vec value) {
 // For magnitudes below 2^22. Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
 inline Ints round_to_int(Vec value) { return (Ints)((Bits)(value + 12582912.f) - (Bits)splat(12582912.f)); }
 
+// Writes the nearest 16-bit integers.
+inline void store_rounded(void* to, Vec value) {
+  const Halves some = __builtin_convertvector((Bits)(value + 12582912.f), Halves);
+  std::memcpy(to, &some, sizeof some);
+}
+
 template <int kDistance = kLanes / 2, class Combine>
 inline float fold_lanes(Vec value, Combine combine) {
   value = combine(value, swap_lanes<kDistance>(value));
@@ -271,6 +327,29 @@ template <int kVectors>
   for (int half = kVectors / 2; half; half /= 2)
     for (int i = 0; i < half; ++i) values[i] += values[i + half];
   return sum_lanes(values[0]);
+}
+
+// A sum that rounds alike for every vector width: term i goes to lane i % 16, and the lanes are added in halves.
+class Sum {
+ public:
+  // For the vector of terms that begins at `first`.
+  Vec& at(unsigned first) { return lanes_[first / kLanes % std::size(lanes_)]; }
+  float total() const {
+    Sum copy = *this;
+    return sum_in_halves(copy.lanes_);
+  }
+
+ private:
+  Vec lanes_[16 / kLanes] = {};
+};
+
+inline float sum_of_squares(const float* values, int count) {
+  Sum squares;
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec some = load_some(values + i, count - i);
+    squares.at(i) = fma(some, some, squares.at(i));
+  }
+  return squares.total();
 }
 
 inline float max_lanes(Vec value) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../ops.h"
+#include "portable.h"
 #include "simd.h"
 
 namespace baton::BATON_ISA {
@@ -19,7 +20,7 @@ inline void prefetch_ahead(const Rows& rows, int row, int column, int width) {
   for (int i = 0; i < width; i += 16) __builtin_prefetch(rows[row + kLeadRows] + column + i);
 }
 
-inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+inline float softplus(float x) { return x > 20 ? x : portable::log1p(portable::exp(x)); }
 
 // Returns floats [offset, offset + count) of the span's target slot, holding the state that the span starts from.
 inline float* begin_state(const LayerState& state, const Span& span, ptrdiff_t offset, int count) {

@@ -1,6 +1,7 @@
 // Attention of a tile of rows over one split, and the merging of splits.
 #pragma once
 
+#include "integer.h"
 #include "pages.h"
 #include "tile.h"
 
@@ -19,77 +20,125 @@ struct Partials {
   Partials from(int row) const { return {data + ptrdiff_t{row} * stride, stride}; }
 };
 
-// Writes scores[row][column] for the columns of `runs`, and rubbish up to a vector past them.
-template <int kRows, bool kPrefetch>
-[[gnu::noinline]] void score(const Attending& op, const float* queries, std::span<const Run> runs, float* scores,
-                             PagePrefetcher& __restrict ahead) {
+// Writes scores[row][column] for the columns before `end_column`, and rubbish up to a vector past them.
+template <class Format, int kRows, bool kPrefetch>
+[[gnu::noinline]] void score(const Attending& op, const float* queries, ptrdiff_t query_floats,
+                             const SplitPages<Format>& pages, int end_column, float* scores,
+                             PagePrefetcher<Format>& __restrict ahead) {
+  using Vector = typename Format::Vector;
   constexpr int kVectors = tile_vectors(kRows);
-  const ptrdiff_t key_stride = op.latent() ? kTurnedTokens : op.page_tokens, key_dim = op.key_dim;
+  const ptrdiff_t key_stride = op.latent() ? kTurnedTokens : op.page_tokens;
+  const auto runs = pages.runs_before(end_column);
   for (size_t first = 0; first < runs.size(); first += kVectors) {
-    Run run[kVectors];
+    typename SplitPages<Format>::Run run[kVectors];
     for (int v = 0; v < kVectors; ++v) run[v] = runs[std::min(first + v, runs.size() - 1)];
-    Vec sums[kRows][kVectors] = {};
+    Vector sums[kRows][kVectors] = {};
     ptrdiff_t offset = 0;
     multiply_add(
-        sums, key_dim, [&](int r, ptrdiff_t d) { return queries[r * key_dim + d]; },
-        [&](ptrdiff_t, Vec* keys) {
-          for (int v = 0; v < kVectors; ++v) keys[v] = widen(load<Halves>(run[v].data + offset));
+        sums, ceil_div(op.key_dim, Format::kCellValues),
+        [&](int r, ptrdiff_t cell) { return load<typename Format::Word>(queries + r * query_floats + cell); },
+        [&](ptrdiff_t, Vector* keys) {
+          for (int v = 0; v < kVectors; ++v) keys[v] = Format::load_keys(run[v].keys + offset);
           pin(offset += key_stride);
         },
         [&](int step) {
-          if (kPrefetch) ahead.step<kVectors * kLanes>(step);
+          if (kPrefetch) ahead.template step<kVectors * kLanes>(step);
         });
-    for_tile<kRows, kVectors>([&](int r, int v) { store(scores + r * kScoreStride + run[v].column, sums[r][v]); });
+    for_tile<kRows, kVectors>([&](int r, int v) {
+      const Vec sum = __builtin_convertvector(sums[r][v], Vec);
+      store(scores + r * kScoreStride + run[v].column,
+            Format::kScaled ? sum * load(pages.key_scales + run[v].column) : sum);
+    });
   }
 }
 
-// Turns the scores in `own` into weights and the rest of `all` into zeros. A position always falls in the same lane.
-inline void weigh(float* scores, Range own, Range all, float scale, float& top, float& weight) {
-  constexpr int kWays = 4, kWidth = kWays * kLanes;
-  const int begin = all.begin / kWidth * kWidth, end = round_up(all.end, kWidth);
-  if (own.empty()) {
-    std::fill(scores + begin, scores + end, 0.f);
-    top = -kInfinity, weight = 0;
-    return;
-  }
-  std::fill(scores + begin, scores + own.begin, -kInfinity);
-  std::fill(scores + own.end, scores + end, -kInfinity);
-  Vec tops = splat(-kInfinity), total = {};
-  for (const float* some = scores + begin; some < scores + end; some += kWidth)
+constexpr int kWeighWays = 4, kWeighColumns = kWeighWays * kLanes;
+
+// Hides the scores in `all` that are not in `own`, and returns the top of the rest.
+inline float mask_scores(float* scores, Range own, Range all) {
+  if (own.empty()) own = {all.begin, all.begin};
+  std::fill(scores + all.begin, scores + own.begin, -kInfinity);
+  std::fill(scores + own.end, scores + all.end, -kInfinity);
+  Vec tops = splat(-kInfinity);
+  for (const float* some = scores + all.begin; some < scores + all.end; some += kWeighColumns)
     tops = max(tops, max(max(load(some), load(some + kLanes)), max(load(some + 2 * kLanes), load(some + 3 * kLanes))));
-  top = max_lanes(tops) * scale;
-  const Vec shift = splat(-top);
-  for (float* some = scores + begin; some < scores + end; some += kWidth) {
-    Vec weights[kWays];
-    for (int way = 0; way < kWays; ++way) weights[way] = fma(load(some + way * kLanes), splat(scale), shift);
-    exp2_each(weights);
-    for (int way = 0; way < kWays; ++way) store(some + way * kLanes, weights[way]), total += weights[way];
-  }
-  weight = sum_lanes(total);
+  return max_lanes(tops);
 }
 
-template <int kRows, bool kPrefetch>
-[[gnu::noinline]] void mix_values(const Attending& op, const float* weights, std::span<const Run> runs, int end_column,
-                                  Partials out, PagePrefetcher& __restrict ahead) {
-  constexpr int kVectors = tile_vectors(kRows);
-  const ptrdiff_t token_stride = op.key_dim;
-  for (ptrdiff_t d = 0; d < op.value_dim; d += kVectors * kLanes) {
-    Vec sums[kRows][kVectors] = {};
-    for (const Run& run : runs) {
-      const uint16_t* values = run.data + d;
-      const float* own_weights = weights + run.column;
-      multiply_add(
-          sums, std::min(run.count, end_column - run.column),
-          [&](int r, ptrdiff_t token) { return own_weights[r * kScoreStride + token]; },
-          [&](ptrdiff_t, Vec* loaded) {
-            for (int v = 0; v < kVectors; ++v) loaded[v] = widen(load<Halves>(values + v * kLanes));
-            pin(values += token_stride);
-          },
-          [&](int step) {
-            if (kPrefetch) ahead.step<kVectors * kLanes>(step);
-          });
+struct Weighed {
+  // The second is what a weight of 1 is to be worth, once they are rounded.
+  float sum, step;
+};
+
+// Turns scores into weights, in place. For integers, the weights also take in their values' scales.
+template <class Format>
+[[gnu::always_inline]] inline Weighed exponentiate_scores(float* scores, Range all, float scale, float top,
+                                                          const float* value_scales) {
+  // A row that sees nothing of the split has no top.
+  const Vec shift = splat(top == -kInfinity ? 0 : -top);
+  Sum sum, scaled_sum;
+  Vec largest = {};
+  for (int column = all.begin; column < all.end; column += kWeighColumns) {
+    Vec weights[kWeighWays];
+    for (int way = 0; way < kWeighWays; ++way)
+      weights[way] = fma(load(scores + column + way * kLanes), splat(scale), shift);
+    exp2_each(weights);
+#pragma GCC unroll 4
+    for (int i = 0; i < kWeighColumns; i += kLanes) {
+      Vec some = weights[i / kLanes];
+      sum.at(i) += some;
+      if (Format::kScaled) scaled_sum.at(i) += some *= load(value_scales + column + i), largest = max(largest, some);
+      store(scores + column + i, some);
     }
-    for_tile<kRows, kVectors>([&](int r, int v) { store(out.values(r) + d + v * kLanes, sums[r][v]); });
+  }
+  // Rounding adds half a step a token at most. Their sum times any 16-bit value then still fits 31 bits.
+  constexpr float kMostSteps = 65500 - kSplitTokens / 2;
+  const float step = std::max(scaled_sum.total() * (1 / kMostSteps), max_lanes(largest) * (1.f / 32766));
+  return {sum.total(), std::max(step, kTinyScale)};
+}
+
+// Turns a tile's scores into weights, in place. `own(row)` gives the columns that a row sees. Each stage ends in a long
+// chain of operations, so it is done for all the rows before the next.
+template <class Format, class Own>
+inline void weigh(float* scores, int rows, Own own, Range columns, const float* scales, const float* value_scales,
+                  Partials out, float* steps) {
+  const Range all{columns.begin / kWeighColumns * kWeighColumns, round_up(columns.end, kWeighColumns)};
+  for (int r = 0; r < rows; ++r) out.top(r) = mask_scores(scores + r * kScoreStride, own(r), all) * scales[r];
+  for (int r = 0; r < rows; ++r) {
+    const Weighed row =
+        exponentiate_scores<Format>(scores + r * kScoreStride, all, scales[r], out.top(r), value_scales);
+    out.weight(r) = row.sum, steps[r] = row.step;
+  }
+  for (int r = 0; Format::kScaled && r < rows; ++r, scores += kScoreStride) {
+    const float inverse = 1 / steps[r];
+    for (int column = all.begin; column < all.end; column += kWeighColumns)
+      for (int i = column; i < column + kWeighColumns; i += kLanes)
+        store_rounded(reinterpret_cast<int16_t*>(scores) + i, load(scores + i) * inverse);
+  }
+}
+
+template <class Format, int kRows, bool kPrefetch>
+[[gnu::noinline]] void mix_values(const Attending& op, const float* weights, const float* steps,
+                                  const SplitPages<Format>& pages, Range columns, Partials out,
+                                  PagePrefetcher<Format>& __restrict ahead) {
+  using Vector = typename Format::Vector;
+  constexpr int kVectors = tile_vectors(kRows), kTokens = Format::kCellValues;
+  const ptrdiff_t first = columns.begin / kTokens, count = columns.empty() ? 0 : ceil_div(columns.end, kTokens) - first;
+  for (ptrdiff_t d = 0; d < op.value_dim; d += kVectors * kLanes) {
+    Vector sums[kRows][kVectors] = {};
+    multiply_add(
+        sums, count,
+        [&](int r, ptrdiff_t k) { return load<typename Format::Word>(weights + first + r * kScoreStride + k); },
+        [&](ptrdiff_t k, Vector* loaded) {
+          for (int v = 0; v < kVectors; v += 2)
+            Format::load_values(pages.values + (first + k) * kTokens, d / kTokens + v * kLanes / kTokens, loaded + v);
+        },
+        [&](int step) {
+          if (kPrefetch) ahead.template step<kVectors * kLanes>(step);
+        });
+    for_tile<kRows, kVectors / 2>([&](int r, int pair) {
+      Format::store_mixed(sums[r][2 * pair], sums[r][2 * pair + 1], steps[r], out.values(r) + d + 2 * pair * kLanes);
+    });
   }
 }
 

@@ -27,17 +27,18 @@ template <int kBytesPerStep, int kLocality>
 
 // sums[r][v] += input(r, k) * weights(k)[v], for k in order. A lane owns one output and adds its terms one by one, so
 // neither the tile's shape nor the other rows can change a bit of it. `prefetch` gets each step's place in its round.
-template <int kRows, int kVectors, class Input, class LoadWeights, class Prefetch>
-[[gnu::always_inline]] inline void multiply_add(Vec (&sums)[kRows][kVectors], ptrdiff_t depth, Input input,
+// With Ints, each input and weight is a pair of 16-bit integers.
+template <class Vector, int kRows, int kVectors, class Input, class LoadWeights, class Prefetch>
+[[gnu::always_inline]] inline void multiply_add(Vector (&sums)[kRows][kVectors], ptrdiff_t depth, Input input,
                                                 LoadWeights load_weights, Prefetch prefetch) {
   const auto step = [&](ptrdiff_t k) __attribute__((always_inline)) {
-    Vec weights[kVectors];
+    Vector weights[kVectors];
     load_weights(k, weights);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vec x = splat(input(r, k));
+      const Vector x = input(r, k) - Vector{};
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) fma_in_place(sums[r][v], x, weights[v]);
+      for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], x, weights[v]);
     }
   };
   ptrdiff_t k = 0;
