@@ -37,12 +37,12 @@ def speed_up_the_interpreter():
     interpreter.InterpretedFunction.__call__ = call
 
 
-def backend_of(kernels):
-    return TorchBackend(kernels) if kernels in ("torch", "triton") else NativeBackend(kernels)
+def backend_of(kernels, same_bits=False):
+    return TorchBackend(kernels) if kernels in ("torch", "triton") else NativeBackend(kernels, same_bits=same_bits)
 
 
-def start_executor(kernels, graph, weights, *, sequences, length, threads=1, page_type=None, **sizes):
-    backend, pages = backend_of(kernels), sequences * -(-length // sizes["page_tokens"])
+def start_executor(kernels, graph, weights, *, sequences, length, threads=1, page_type=None, same_bits=False, **sizes):
+    backend, pages = backend_of(kernels, same_bits), sequences * -(-length // sizes["page_tokens"])
     graph = backend.paged(graph, page_type)
     backend.check(graph)
     if kernels == "triton":

@@ -100,19 +100,7 @@ def output_of(executor, rows):
     return np.concatenate([executor.logits(rows[first : first + 40]).copy() for first in range(0, len(rows), 40)])
 
 
-def run(
-    kernels,
-    x,
-    ops,
-    *,
-    chunks=None,
-    threads=2,
-    page_tokens=16,
-    company=0,
-    drafts=0,
-    quantization=None,
-    page_type="float16",
-):
+def run(kernels, x, ops, *, chunks=None, drafts=0, company=0, quantization=None, **settings):
     """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in steps of the lengths in `chunks`.
 
     Each step also tries so many of the rows that follow as `drafts`, and they are fed again as if they had been wrong.
@@ -120,16 +108,10 @@ def run(
     builder = GraphBuilder(quantization=quantization)
     out = ops(builder, builder.embed(Weight.constant(x)))
     graph = builder.finish(builder.select(out))
-    pages, chunks = -(-len(x) // page_tokens), chunks or [len(x)]
-    max_rows = (max(chunks) + drafts) * (1 + company)
-    sizes = {
-        "max_rows": max_rows,
-        "page_tokens": page_tokens,
-        "page_type": page_type,
-        "vocab_size": 1,
-        "threads": threads,
-    }
-    executor = start_executor(kernels, graph, builder.weights, sequences=1 + company, length=len(x), **sizes)
+    settings = {"threads": 2, "page_tokens": 16, "page_type": "float16", "vocab_size": 1} | settings
+    pages, chunks = -(-len(x) // settings["page_tokens"]), chunks or [len(x)]
+    sizes = {"max_rows": (max(chunks) + drafts) * (1 + company), "sequences": 1 + company, "length": len(x)}
+    executor = start_executor(kernels, graph, builder.weights, **sizes, **settings)
     page_ids = np.random.default_rng(0).permutation(pages * (1 + company)).reshape(1 + company, pages)
     results, start = [], 0
     for step, chunk in enumerate(itertools.cycle(chunks)):
