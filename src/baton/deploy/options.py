@@ -72,7 +72,7 @@ class Options:
         "auto", tuple(_PAGE_TYPES), "the type of keys and values; 8 bits halve the cache and a handoff", shared=_PAIRING
     )
     same_bits: bool = _option(
-        False, bool, "on Arm, give the bits that x86 gives, at a cost to 16-bit products", shared=_PAIRING
+        False, bool, "on Arm, give the bits that x86 gives, at a cost to 16-bit products", shared=_SERVER
     )
     device: str = _option("auto", ("auto", "cpu", "cuda"), "auto takes a GPU if there is one", shared=_PAIRING)
     backend: str | None = _option(
