@@ -141,21 +141,15 @@ class QueryBlock {
   float *queries_, *scales_;
 };
 
+// Of the tasks that have a token and a KV head, one writes it.
 template <class Format>
-void write_keys_and_values(const Attending& op, const Batch& batch, const std::vector<AttentionTask>& tasks,
-                           ThreadPool& pool) {
-  const auto write = [&](int index) {
-    const AttentionTask& task = tasks[index];
-    if (task.splits.end != splits_of(task.positions).end || task.heads.begin % op.group()) return;
-    const auto pages = task.pages<Format>(op, batch);
-    for (int position = task.positions.begin; position < task.positions.end; ++position) {
-      const int row = task.span->first_row + position - task.span->start, column = task.kv_head * op.value_dim;
-      write_token(op, pages, position, op.k[row] + column, op.v[row] + column);
-    }
-  };
-  // For a few rows, handing the work out would cost more than doing it.
-  if (batch.rows > 4) return pool.for_each(static_cast<int>(tasks.size()), write);
-  for (int index = 0; index < std::ssize(tasks); ++index) write(index);
+void write_keys_and_values(const Attending& op, const Batch& batch, const AttentionTask& task) {
+  if (!op.k.data || task.splits.end != splits_of(task.positions).end || task.heads.begin % op.group()) return;
+  const auto pages = task.pages<Format>(op, batch);
+  for (int position = task.positions.begin; position < task.positions.end; ++position) {
+    const int row = task.span->first_row + position - task.span->start, column = task.kv_head * op.value_dim;
+    write_token(op, pages, position, op.k[row] + column, op.v[row] + column);
+  }
 }
 
 // Counts in `parts` the splits that are tasks by themselves.
@@ -189,7 +183,12 @@ void attend_in(const Attending& op, const Batch& batch, ThreadPool& pool) {
   const int stride = Partials::row_floats(op.value_dim);
   int parts = 0;
   const std::vector<AttentionTask> tasks = attention_tasks(op, batch, heads_at_once, parts);
-  if (op.k.data) write_keys_and_values<Format>(op, batch, tasks, pool);
+  // What no other task reads is written later, once its page has been prefetched.
+  const auto alone = [&](const AttentionTask& task) { return task.span->length == 1 && heads_at_once == op.group(); };
+  if (!std::ranges::all_of(tasks, alone))
+    pool.for_each(static_cast<int>(tasks.size()), [&](int index) {
+      if (!alone(tasks[index])) write_keys_and_values<Format>(op, batch, tasks[index]);
+    });
 
   thread_local std::vector<float> part_floats;
   part_floats.resize(std::max(part_floats.size(), static_cast<size_t>(parts) * heads_at_once * stride));
@@ -202,6 +201,7 @@ void attend_in(const Attending& op, const Batch& batch, ThreadPool& pool) {
       return split + 1 < task.splits.end ? task.prefetcher<Format>(op, batch, split + 1)
                                          : next.prefetcher<Format>(op, batch, next.splits.begin);
     };
+    if (alone(task)) write_keys_and_values<Format>(op, batch, task);
     const QueryBlock<Format> block(op, batch, task);
     if (task.first_part < 0) {
       block.begin_total();
