@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from baton.backends.builder import GraphBuilder
-from baton.backends.cpu.backend import instruction_sets
+from baton.backends.cpu.backend import NativeBackend, instruction_sets
 from baton.backends.weight import Weight
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
@@ -23,9 +23,10 @@ from support.engines import Command, Server, counter, random_prompt, wait_until,
 from support.executors import start_executor
 
 SETS = instruction_sets()
+FUSED = [one for one in SETS if one != "baseline"]
 TOKENS, HANDED_OVER = random_prompt(48), 37
 SIZES = {"sequences": 1, "length": len(TOKENS), "max_rows": len(TOKENS), "page_tokens": 16}
-# Keys and values round to 16 bits, and each set rounds its sums in its own way.
+# Keys and values round to 16 bits, and the baseline rounds its products in its own way.
 ROUNDING_NATS = 0.005
 
 
@@ -52,7 +53,8 @@ def test_every_set_goes_on_from_the_pages_and_slots_of_every_other(tmp_path, hea
         run_step(executor, (span(0, HANDED_OVER),))
         written[kernels] = {kind: pool.copy() for kind, pool in executor.pools.items()}
     for writer, reader in itertools.permutations(SETS, 2):
-        np.testing.assert_allclose(go_on(reader, written[writer]), go_on(reader, written[reader]), atol=ROUNDING_NATS)
+        bound = ROUNDING_NATS if "baseline" in (writer, reader) else 0
+        np.testing.assert_allclose(go_on(reader, written[writer]), go_on(reader, written[reader]), rtol=0, atol=bound)
 
 
 @pytest.mark.parametrize("kernels", SETS)
@@ -82,8 +84,10 @@ def test_the_fingerprint_joins_the_sets_and_parts_them_from_torch(tiny, monkeypa
     assert "differ in layout" in mismatch(first, fingerprint("", "torch"))
 
 
-@pytest.mark.skipif(len(SETS) < 2, reason="this machine runs one instruction set")
+@pytest.mark.skipif(len(FUSED) < 2, reason="this machine runs one instruction set")
 def test_a_handoff_each_way_between_workers_with_chosen_kernels(tmp_path):
+    """The two are as unlike as this machine's sets get, short of the baseline."""
+
     def worker(kernels):
         flags = "--router", router.url, "--name", kernels, "--threads", 1, "--max-local-prefill", 0
         return Command("worker", model, *flags, env={**os.environ, "BATON_ISA": kernels})
@@ -92,10 +96,10 @@ def test_a_handoff_each_way_between_workers_with_chosen_kernels(tmp_path):
         choice = router.complete(TOKENS, max_tokens=1, logprobs=5, cache_salt=salt)
         return sorted(choice["logprobs"]["top_logprobs"][0].values())
 
-    model, pair = write_hybrid(tmp_path, 64, 64), sorted([SETS[0], SETS[-1]])
+    model, pair = write_hybrid(tmp_path, 64, 64), sorted([SETS[0], FUSED[-1]])
     with Server(model, command="router") as router, worker(pair[0]), worker(pair[1]):
         wait_until(lambda: len(workers(router)) == 2, 60)
-        assert ([one["kernels"] for one in workers(router).values()], router.status()["same_answer"]) == (pair, False)
+        assert ([one["kernels"] for one in workers(router).values()], router.status()["same_answer"]) == (pair, True)
         for name in pair:
             router.http.patch(f"/workers/{name}", json={"role": "decode"}).raise_for_status()
         alone = first_logprobs("alone")
@@ -103,5 +107,15 @@ def test_a_handoff_each_way_between_workers_with_chosen_kernels(tmp_path):
         for sender, receiver in itertools.permutations(pair):
             for name, role in ((receiver, "decode"), (sender, "prefill")):
                 router.http.patch(f"/workers/{name}", json={"role": role}).raise_for_status()
-            assert first_logprobs(sender) == pytest.approx(alone, abs=ROUNDING_NATS)
+            assert first_logprobs(sender) == alone
             assert counter(router, "handoffs_in", receiver) == 1
+        if "baseline" in SETS:
+            with worker("baseline"):
+                wait_until(lambda: len(workers(router)) == 3, 60)
+                assert not router.status()["same_answer"]
+
+
+def test_arm_rounds_like_the_others_only_when_asked():
+    names = ["avx2", "avx512", "avx512vnni", "neon", "neondot"]
+    assert len({NativeBackend(one, same_bits=True).hardware("cpu") for one in names}) == 1
+    assert NativeBackend("neondot").hardware("cpu") != NativeBackend("avx2").hardware("cpu")

@@ -9,7 +9,6 @@
 #include <cmath>
 #include <cstdint>
 #include <numbers>
-#include <utility>
 
 namespace baton::BATON_ISA::portable {
 
@@ -46,15 +45,19 @@ inline float log1p(double x) {
   return exponent * std::numbers::ln2 + ratio * series<6>(ratio * ratio, [](int n) { return 2. / (2 * n + 1); });
 }
 
+struct Turn {
+  float cosine, sine;
+};
+
 // At an angle of ten million, taking off the quarter turns adds an error of 1e-9.
-inline std::pair<float, float> cos_and_sin(float angle) {
+inline Turn cos_and_sin(float angle) {
   const double rounded = angle * (2 * std::numbers::inv_pi) + kRounder;
   const double x = angle - (rounded - kRounder) * (std::numbers::pi / 2);
   const float cosine = series<6>(-x * x, [](int n) { return kInverseFactorials[2 * n]; });
   const float sine = x * series<6>(-x * x, [](int n) { return kInverseFactorials[2 * n + 1]; });
   const uint64_t quarters = std::bit_cast<uint64_t>(rounded);
   const float sign = quarters & 2 ? -1 : 1;
-  return quarters & 1 ? std::pair(-sign * sine, sign * cosine) : std::pair(sign * cosine, sign * sine);
+  return quarters & 1 ? Turn{-sign * sine, sign * cosine} : Turn{sign * cosine, sign * sine};
 }
 
 }  // namespace baton::BATON_ISA::portable
