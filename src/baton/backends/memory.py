@@ -18,7 +18,7 @@ from baton.backends.weight import Array
 HUGE_PAGE_BYTES = 2 << 20
 # At a time. Each call waits for every core, but one that cannot get a huge page gives up the rest of its range.
 _COLLAPSE_BYTES = 32 * HUGE_PAGE_BYTES
-_MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE = 25, 0x10, 0x4000
+_MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE, _MFD_CLOEXEC = 25, 0x10, 0x4000, 1
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.mmap.restype = ctypes.c_void_p
@@ -41,12 +41,14 @@ class SharedMemory:
         self.bytes.flags.writeable = writable
         address, protection = self.bytes.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE * writable
         if _libc.mmap(address, size_bytes, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _last_error()
         _advise(self.bytes, mmap.MADV_HUGEPAGE)
 
     @staticmethod
     def create(label: str, size_bytes: int) -> SharedMemory:
-        fd = os.memfd_create(f"baton-{label}")
+        # conda's Python has no os.memfd_create.
+        if (fd := _libc.memfd_create(f"baton-{label}".encode(), _MFD_CLOEXEC)) < 0:
+            raise _last_error()
         os.ftruncate(fd, -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)
         return SharedMemory(fd, writable=True)
 
@@ -65,6 +67,10 @@ class SharedMemory:
             # Collapsing skips a range with no page in it, and a read makes one.
             pages[::HUGE_PAGE_BYTES].sum()
             _advise(pages, _MADV_COLLAPSE)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _advise(pages: Array, advice: int) -> None:
