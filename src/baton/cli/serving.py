@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import re
@@ -62,6 +63,8 @@ def begin(log_format: str, log_requests: bool, worker: str = "") -> None:
     configure_log(log_format, log_requests, worker)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     hide_torch()
+    # Imports keep what they allocate, and counting frees what a token does, so frequent collections find nothing.
+    gc.set_threshold(50_000)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import msgspec
@@ -61,7 +62,7 @@ def prepare(
     *,
     shares_host: bool = False,
 ) -> Deployment:
-    """The checks that are quick come before the download and the packing, which for a large model are not.
+    """The checks that are quick come before the download, which for a large model is not.
 
     With `shares_host`, other workers may be on this host, so these take only their cores' share of its memory.
     """
@@ -90,11 +91,20 @@ def prepare(
         served_tokens=served_tokens,
         before_download=lambda outline: (fit(outline), load_front(outline, options)),
     )
-    front, (graph, contexts, pools) = load_front(model, options), fit(model)
+    graph, contexts, pools = fit(model)
     backend = with_room_for(backend, graph)
     layout = backend.layout(graph, threads)
-    with loading_progress(layout.total_bytes) as show:
-        weights, digest = layout.store(model.weights, show)
+    # The tokenizer takes about as long as a small model's weights.
+    with ThreadPoolExecutor(1, "tokenizer") as beside, loading_progress(layout.total_bytes) as show:
+        loading_front = beside.submit(load_front, model, options)
+
+        def on_progress(done_bytes: int) -> None:
+            if loading_front.done():
+                loading_front.result()  # A fault in the tokenizer ends the loading.
+            show(done_bytes)
+
+        weights, digest = layout.store(model.weights, on_progress)
+    front = loading_front.result()
 
     fingerprint = front.identity | _fingerprint(graph, digest, options.block_size, backend)
     fingerprint["transport"] = "nixl" if options.transport == "nixl" else "shm or tcp"

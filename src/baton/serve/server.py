@@ -121,8 +121,6 @@ async def serve_http(
             sock.listen(_BACKLOG)
         # The libraries' objects live for good. Without this, each full collection would stall all streams to scan them.
         gc.freeze()
-        # What a token allocates is freed by its count, so with many streams frequent collections find nothing.
-        gc.set_threshold(50_000)
         for line in engine.describe():
             _logger.info(line)
         if not keys.api and not is_loopback(host):
