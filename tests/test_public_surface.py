@@ -17,14 +17,16 @@ HTTP = """--host --port --api-key --admin-key --served-model-name --shutdown-tim
 LOG = "--log-format --enable-log-requests"
 TARGETS = "--ttft-ms --itl-ms --gap-ms --json --plot --trace --requests --input-tokens --output-tokens"
 STEPS = """--revision --dtype --quantization --device --threads --max-model-len --max-num-seqs --max-num-batched-tokens
-    --target-itl-ms --block-size --kv-cache-tokens --state-slots --enable-prefix-caching --max-local-prefill"""
-WORKER = f"{STEPS} --tokenizer --backend --speculative-tokens --transport --lease-seconds --cancel"
+    --target-itl-ms --block-size --kv-cache-tokens --state-slots --enable-prefix-caching --max-local-prefill
+    --kv-cache-dtype"""
+WORKER = f"{STEPS} --tokenizer --backend --speculative-tokens --transport --lease-seconds --cancel --same-bits"
 ENGINE = f"{WORKER} --prefill --decode --prefill-args --decode-args --chat-template --max-waiting"
+NEGATED = "--no-enable-prefix-caching --no-same-bits"
 FLAGS = {
     "": "--version",
-    "serve": f"{HTTP} {LOG} {ENGINE} --no-enable-prefix-caching --ray",
+    "serve": f"{HTTP} {LOG} {ENGINE} {NEGATED} --ray",
     "router": f"{HTTP} {LOG} --revision --tokenizer --chat-template --max-model-len --max-waiting --lease-seconds",
-    "worker": f"{LOG} {WORKER} --no-enable-prefix-caching --router --role --name --host --port --health-port",
+    "worker": f"{LOG} {WORKER} {NEGATED} --router --role --name --host --port --health-port",
     "chat": "--api-key --system --temperature --max-tokens",
     "status": "--api-key --watch --json",
     "role": "--api-key --admin-key",
