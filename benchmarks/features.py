@@ -61,13 +61,15 @@ def int8_perplexity() -> None:
 
 
 def long_context() -> None:
-    graph, prompt = load_model(MODEL).graph, prompts().fresh(8000)
-    step_bytes = NativeBackend(instruction_sets()[0]).layout(graph).total_bytes + 8032 * graph.state_bytes["full"]
-    with serve() as server:
-        for _ in range(3):
-            rate = 64 / decode_s(server, prompt, 65)
-            share = rate * step_bytes / 1e9 / limits()["read_gb_per_s"]
-            print(f"decode at 8,000 tokens: {rate:.1f} tokens/s, {share:.0%} of the bandwidth limit")
+    backend, prompt = NativeBackend(instruction_sets()[0]), prompts().fresh(8000)
+    for page_type in ("int16", "int8"):
+        graph = backend.paged(load_model(MODEL).graph, page_type)
+        step_bytes = backend.layout(graph).total_bytes + 8032 * graph.state_bytes["full"]
+        with serve("--kv-cache-dtype", page_type) as server:
+            for _ in range(3):
+                rate = 64 / decode_s(server, prompt, 65)
+                share = rate * step_bytes / 1e9 / limits()["read_gb_per_s"]
+                print(f"decode at 8,000 tokens in {page_type}: {rate:.1f} tokens/s, {share:.0%} of the bandwidth limit")
 
 
 for benchmark in (handoff, speculation, int8_perplexity, long_context):

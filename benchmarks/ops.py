@@ -21,7 +21,8 @@ from baton.models.loader import load_model
 from baton.runner.runner import build_batch
 
 model = load_model((sys.argv[1:] or [MODEL])[0], quantization="int8" if "int8" in sys.argv[2:] else None)
-graph, threads, backend = model.graph, len(physical_cores()), NativeBackend(instruction_sets()[0])
+threads, backend = len(physical_cores()), NativeBackend(instruction_sets()[0])
+graph = backend.paged(model.graph)
 weights, _ = backend.layout(graph, threads).store(model.weights)
 pool_sizes = {kind: 16 if kind == "state" else 256 for kind in graph.state_bytes}
 executor = backend.start(graph, weights, Capacity(512, 16, 2048, 16, pool_sizes, graph.logits.width), "cpu", threads)

@@ -12,8 +12,9 @@ from baton.backends.cpu.backend import NativeBackend, instruction_sets
 from baton.models.loader import load_model
 
 model, rounds, flags = (sys.argv[1:2] or [MODEL])[0], int((sys.argv[2:3] or [5])[0]), sys.argv[3:]
-graph = load_model(model, quantization="int8" if "int8" in flags else None).graph
-token_bytes = decode_bytes(graph, NativeBackend(instruction_sets()[0]).layout(graph).total_bytes)
+backend = NativeBackend(instruction_sets()[0])
+graph = backend.paged(load_model(model, quantization="int8" if "int8" in flags else None).graph)
+token_bytes = decode_bytes(graph, backend.layout(graph).total_bytes)
 
 with serve(*flags, model=model) as server:
     print(f"ready in {server.ready_s:.1f} s")

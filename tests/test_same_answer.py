@@ -126,3 +126,15 @@ def test_int8(tiny, name):
         alone = [answer(llm.generate(prompt, params)[0]) for params in (GREEDY, SEEDED) for prompt in prompts]
     with LLM(tiny(name), quantization="int8", threads=2, max_num_batched_tokens=11, **HANDOFF) as llm:
         assert together(llm, prompts) == alone
+
+
+def test_an_8_bit_cache_has_half_the_bytes_to_hand_off(tiny):
+    prompts, settings = [random_prompt(length) for length in LENGTHS], {"kv_cache_dtype": "fp8", "block_size": 8}
+    with LLM(tiny("gemma3"), **settings, enable_prefix_caching=False) as llm:
+        alone = [answer(llm.generate(prompt, params)[0]) for params in (GREEDY, SEEDED) for prompt in prompts]
+    moved_bytes = []
+    for given in settings, settings | {"kv_cache_dtype": "auto"}:
+        with LLM(tiny("gemma3"), **given, max_num_batched_tokens=11, **HANDOFF) as llm:
+            assert (together(llm, prompts) == alone) == (given is settings)
+            moved_bytes.append(counter(llm, "handoff_bytes"))
+    assert 0.5 < moved_bytes[0] / moved_bytes[1] < 0.55

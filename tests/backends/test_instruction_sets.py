@@ -10,6 +10,7 @@ import pytest
 from baton.backends.builder import GraphBuilder
 from baton.backends.cpu.backend import NativeBackend, instruction_sets
 from baton.backends.weight import Weight
+from baton.core.errors import StartupError
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
 from baton.deploy.deployment import prepare
@@ -73,15 +74,19 @@ def test_the_layout_of_a_slot(kernels, dim):
 
 
 def test_the_fingerprint_joins_the_sets_and_parts_them_from_torch(tiny, monkeypatch):
-    def fingerprint(kernels, backend="native"):
+    def fingerprint(kernels, backend="native", **more):
         monkeypatch.setenv("BATON_ISA", kernels)
-        options = Options(device="cpu", backend=backend)
+        options = Options(device="cpu", backend=backend, **more)
         (worker,) = prepare(str(tiny("granite")), options, options.workers(), Wiring(b"")).workers
         return worker.config.fingerprint
 
     first, *others = map(fingerprint, SETS)
     assert all(other == first for other in others)
-    assert "differ in layout" in mismatch(first, fingerprint("", "torch"))
+    assert "differ in layout" in mismatch(fingerprint("", kv_cache_dtype="float16"), fingerprint("", "torch"))
+    assert "differ in kv_cache_dtype" in mismatch(first, fingerprint("", kv_cache_dtype="int8"))
+    assert (first["kv_cache_dtype"], fingerprint("", dtype="float32")["kv_cache_dtype"]) == ("int16", "float32")
+    with pytest.raises(StartupError, match="--kv-cache-dtype int8 needs the native CPU kernels"):
+        fingerprint("", "torch", kv_cache_dtype="int8")
 
 
 @pytest.mark.skipif(len(FUSED) < 2, reason="this machine runs one instruction set")

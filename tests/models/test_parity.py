@@ -55,6 +55,14 @@ def test_every_family(tiny, name, kernels):
     assert_within(np.abs(scores - expected_scores(tiny(name))), TIGHT)
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_family_with_integer_pages(tiny, name):
+    model, tokens = load_model(str(tiny(name))), random_prompt(300)
+    exact, *rounded = (score(BEST_KERNELS, model, tokens, one) for one in ("float32", "int16", "int8"))
+    assert np.abs(rounded[0] - exact).mean() < TIGHT
+    assert np.abs(rounded[1] - exact).mean() < 0.08
+
+
 def test_longrope_keeps_one_set_of_factors_for_the_served_context(tiny):
     folder, long = tiny("phi3-longrope"), random_prompt(600)
     with LLM(folder) as llm, pytest.raises(InvalidRequestError, match="512"):

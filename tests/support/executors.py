@@ -57,9 +57,12 @@ def start_executor(kernels, graph, weights, *, sequences, length, threads=1, pag
     return executor
 
 
-def score(kernels, model, tokens):
-    """The logprob of each token but the first: two chunks, and then two single tokens."""
-    sizes = {"max_rows": len(tokens), "page_tokens": 16, "vocab_size": model.graph.logits.width}
+def score(kernels, model, tokens, page_type="float16"):
+    """The logprob of each token but the first: two chunks, and then two single tokens.
+
+    By default the pages have the type that every backend runs, and that `reference_logprobs` can round to.
+    """
+    sizes = {"max_rows": len(tokens), "page_tokens": 16, "page_type": page_type, "vocab_size": model.graph.logits.width}
     executor = start_executor(kernels, model.graph, model.weights, sequences=1, length=len(tokens), **sizes)
     table, scores, start = PageTable(0, array("i", range(-(-len(tokens) // 16)))), [], 0
     for end in (len(tokens) // 3, len(tokens) - 3, len(tokens) - 2, len(tokens) - 1):
