@@ -20,10 +20,10 @@ from baton.text.scanner import Reading
 _INSTRUCTIONS = """You have access to the following tools:
 {tools}
 
-When a tool can get what the user asks for, do not guess: call it in this format, with no other text:
-{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}
-Otherwise, answer in plain words."""
+If no tool fits the request, answer in plain words. If one does, call it in this format, with no other text:
+{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}"""
 _RESULT = "The tool {name} returned:\n{text}"
+_AFTER_RESULTS = "If this is enough, answer my request with it in plain words."
 _FENCE = "```"
 
 
@@ -93,4 +93,4 @@ def _results_turn(results: Iterable[dict[str, Any]], names: dict[str, str]) -> d
         _RESULT.format(name=names.get(one.get("tool_call_id", "")) or one.get("name", "call"), text=one["content"])
         for one in results
     ]
-    return {"role": "user", "content": "\n\n".join(texts)}
+    return {"role": "user", "content": "\n\n".join([*texts, _AFTER_RESULTS])}
