@@ -118,10 +118,11 @@ def test_a_stack_of_unlike_parts(kernels, gated):
     check(kernels, x, lambda g, rows: g.linear(rows, stack, Weight.constant(bias), **settings), expected)
 
 
-@pytest.mark.parametrize("layout", ["six bits", "levels", "bytes"])
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "fp8"])
 def test_the_largest_products_do_not_saturate(kernels, layout):
-    x, weight = np.array([[1] * 32, [-1] * 32], np.float32), random_weight(layout, 2, 32)
-    weight.stored()["codes"] = [[(1 << weight.encoding.bits) - 1], [0]]
+    x, weight = np.array([[1] * 32, [-1] * 32], np.float32), random_weight(layout, 3, 32)
+    # Where there are levels, the eighth is the highest of some.
+    weight.stored()["codes"] = [[(1 << weight.encoding.bits) - 1], [0], [7]]
     np.testing.assert_allclose(
         run(kernels, x, lambda g, rows: g.linear(rows, weight)), product(kernels, x, weight), rtol=1e-5
     )

@@ -83,9 +83,13 @@ inline void multiply_in(Grouped, const Product& op, int rows, ThreadPool& pool) 
   const auto in_integers = [&]<class Chunk>() {
     multiply_in_chunks<Chunk>(op, RoundedRows<Chunk>(op, rows, pool).uses(op, rows), pool);
   };
+  const auto in_groups = [&]<int kInputs>() {
+    if (fits_half_sums(op.matrix.groups)) return in_integers.operator()<IntegerChunk<kInputs, kHalfSumsPay>>();
+    in_integers.operator()<IntegerChunk<kInputs, false>>();
+  };
   if (op.matrix.groups.e4m3) return multiply_in_chunks<FloatChunk>(op, float_uses(op, rows), pool);
-  if (op.matrix.groups.group_inputs == 16) return in_integers.operator()<IntegerChunk<16>>();
-  in_integers.operator()<IntegerChunk<32>>();
+  if (op.matrix.groups.group_inputs == 16) return in_groups.operator()<16>();
+  in_groups.operator()<32>();
 }
 
 inline void multiply(const Product& op, int rows, ThreadPool& pool) {

@@ -176,8 +176,27 @@ inline Ints add_quad_products(Ints sums, Ints weights, Ints inputs) {
 }
 #endif
 
-// The same for pairs of 16-bit integers, with one pair of inputs in every lane. NEON does no more of those than of
-// floats, and many Arm cores half as many.
+// Where the products of bytes come in pairs of 16 bits, small weights can stay there for several steps, which saves a
+// multiplication in each. The two halves of a lane wrap around, so only their final sums need to fit.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+constexpr bool kHalfSumsPay = true;
+#if defined(__AVX512F__)
+inline Ints products_in_halves(Ints w, Ints x) { return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+#else
+inline Ints products_in_halves(Ints w, Ints x) { return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+#endif
+inline Ints add_quad_products_in_halves(Ints sums, Ints weights, Ints inputs) {
+  using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
+  pin(sums = (Ints)((Wrapping)sums + (Wrapping)products_in_halves(weights, inputs)));
+  return sums;
+}
+#else
+constexpr bool kHalfSumsPay = false;
+Ints add_quad_products_in_halves(Ints sums, Ints weights, Ints inputs);
+#endif
+
+// The same as add_quad_products for pairs of 16-bit integers, with one pair of inputs in every lane. NEON does no more
+// of those than of floats, and many Arm cores half as many.
 #if defined(__aarch64__)
 constexpr bool kPairsPay = false;
 inline Ints add_pair_products(Ints sums, Ints weights, Ints inputs) {

@@ -32,14 +32,27 @@ class ChunkPrefetcher {
   ptrdiff_t panel_bytes_, share_bytes_, owed_bytes_ = 0;
 };
 
-// Weights as bytes, times activations that are rounded to 8 bits with a scale for each group.
-template <int kInputs>
+// The lowest and the highest integer that a code stands for.
+inline std::pair<int, int> level_range(const Groups& groups) {
+  if (!groups.has_levels) return {-groups.center, (1 << groups.bits) - 1 - groups.center};
+  const auto [lowest, highest] = std::ranges::minmax(groups.levels);
+  return {std::min<int>(lowest, 0), highest};
+}
+
+// Whether half of a group's products always have a sum of 16 bits.
+inline bool fits_half_sums(const Groups& groups) {
+  const auto [lowest, highest] = level_range(groups);
+  return std::max(-lowest, highest) * 127 * groups.group_inputs / 2 <= 32767;
+}
+
+// Weights as bytes, times activations that are rounded to 8 bits with a scale for each group. kInHalves changes no bit.
+template <int kInputs, bool kInHalves>
 struct IntegerChunk {
   static constexpr int kRuns = 8, kBlockInputs = kInputs, kRunGroups = kRunInputs / kInputs, kSteps = kInputs / 4;
 
   struct Block {
     int32_t words[kSteps];
-    // Takes the unpacked weights' bias back out of a sum.
+    // Takes the unpacked weights' bias back out of a sum, or out of each of its halves.
     int32_t correction;
     float scale, negated_sum;
   };
@@ -68,8 +81,13 @@ struct IntegerChunk {
       total += rounded;
     }
     const float sum = sum_lanes(__builtin_convertvector(total, Vec));
-    const int bias = groups.has_levels ? kWeightBias : groups.center + (groups.bits == 8 ? kWeightBias - 128 : 0);
+    const int bias = bias_of(groups);
     block.correction = -bias * round_to_int(splat(sum))[0], block.negated_sum = -sum * block.scale;
+    if constexpr (kInHalves) {
+      uint32_t halves[2] = {};
+      for (int lane = 0; lane < kLanes; ++lane) halves[lane / 2 % 2] -= uint32_t(bias) * total[lane];
+      block.correction = (halves[0] & 0xffff) | halves[1] << 16;
+    }
   }
 
   template <int kBits>
@@ -102,8 +120,7 @@ struct IntegerChunk {
     const auto add = [&](int g, int v, const GroupFactors& factors, auto step_of) __attribute__((always_inline)) {
       Ints sum = Ints{} + row[g].correction;
 #pragma GCC unroll 8
-      for (int step = 0; step < kSteps; ++step)
-        sum = add_quad_products(sum, step_of(step), Ints{} + row[g].words[step]);
+      for (int step = 0; step < kSteps; ++step) sum = add_step(sum, step_of(step), Ints{} + row[g].words[step]);
       sums[v] = with_group(sums[v], sum, row[g], factors, subtracts);
     };
     decode<kBits>(matrix, weights.group, 0, layout.runs, prefetch, add);
@@ -127,9 +144,8 @@ struct IntegerChunk {
       for (int step = 0; step < kSteps; ++step) {
         Ints loaded[kVectors];
         for (int v = 0; v < kVectors; ++v) pin(loaded[v] = steps_[g * kSteps + step][first_vector + v]);
-        for_tile<kRows, kVectors>([&](int r, int v) {
-          sums[r][v] = add_quad_products(sums[r][v], loaded[v], Ints{} + rows[r][g].words[step]);
-        });
+        for_tile<kRows, kVectors>(
+            [&](int r, int v) { sums[r][v] = add_step(sums[r][v], loaded[v], Ints{} + rows[r][g].words[step]); });
       }
       const auto finish = [&](auto subtracting) __attribute__((always_inline)) {
         for_tile<kRows, kVectors>([&](int r, int v) {
@@ -144,8 +160,20 @@ struct IntegerChunk {
   }
 
  private:
+  // What an unpacked weight has been given, so that x86 can take it as unsigned.
+  static int bias_of(const Groups& groups) {
+    if (kInHalves) return -level_range(groups).first;
+    return groups.has_levels ? kWeightBias : groups.center + (groups.bits == 8 ? kWeightBias - 128 : 0);
+  }
+
+  [[gnu::always_inline]] static Ints add_step(Ints sums, Ints weights, Ints inputs) {
+    if constexpr (kInHalves) return add_quad_products_in_halves(sums, weights, inputs);
+    return add_quad_products(sums, weights, inputs);
+  }
+
   [[gnu::always_inline]] static Vec with_group(Vec total, Ints sum, const Block& x, const GroupFactors& factors,
                                                bool subtracts) {
+    if constexpr (kInHalves) sum = add_pair_products(Ints{}, sum, Ints{} + 0x10001);
     total = fma(__builtin_convertvector(sum, Vec) * x.scale, factors.scale, total);
     return subtracts ? fma(splat(x.negated_sum), factors.subtracted, total) : total;
   }
@@ -185,7 +213,7 @@ struct IntegerChunk {
     };
     if (kBits == 4 && groups.has_levels)
       return through(
-          [table = byte_table(groups.levels, kWeightBias)](Bits codes) { return look_up_bytes(table, codes); });
+          [table = byte_table(groups.levels, bias_of(groups))](Bits codes) { return look_up_bytes(table, codes); });
     through([](Bits codes) { return kBits == 8 && !kWeightBias ? codes ^ 0x80808080 : codes; });
   }
 
