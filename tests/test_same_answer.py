@@ -106,12 +106,13 @@ def test_a_handoff_the_next_turn_and_a_workers_death(tiny, plants, name, transpo
 @pytest.mark.parametrize("layout", [{}, HANDOFF])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3"])
 def test_speculation(tiny, name, layout):
-    # The random models fall into loops when they are greedy or nearly so, which gives the drafts something to find.
+    # Not every random model falls into a loop. With three tokens to choose from, the drafts have something to find.
     prompts = [random_prompt(length) * 3 for length in (1, 5, 30)]
     answers = []
     for options in ({}, {"speculative_tokens": 6, "kv_cache_tokens": 400, **layout}):
         with LLM(tiny(name), **options) as llm:
-            runs = [llm.generate(prompts, SEEDED, max_tokens=300, temperature=heat) for heat in (0, 0.15, 0.6)]
+            settings = {"temperature": 0}, {"temperature": 0.15}, {"logit_bias": dict.fromkeys((5, 6, 7), 100)}
+            runs = [llm.generate(prompts, SEEDED, max_tokens=300, **one) for one in settings]
             answers.append([answer(completion) for run in runs for completion in run])
             assert is_idle(llm)
             drafted, accepted = counter(llm, "drafted_tokens"), counter(llm, "accepted_tokens")

@@ -150,7 +150,7 @@ def test_the_same_answer_with_triton(tmp_path, dtype, transport):
 
 @pytest.mark.parametrize("fault", ["", "by size", "at random"])
 def test_a_triton_worker_finds_out_whether_its_tiles_round_alike(monkeypatch, caplog, fault):
-    def tiling(chip, rows, x, matrix):
+    def tiling(chip, rows, *_):
         # Sums over another number of inputs at a time, which only the interpreter rounds differently.
         odd = {"": False, "by size": rows > 1 and not chip.small_tiles, "at random": rows > 1}[fault]
         return ProductTiling(16, 16, 16 if odd else 64, 4, 1)
@@ -283,7 +283,7 @@ def test_what_is_missing_is_named(monkeypatch, caplog):
 
 
 def test_running_out_of_device_memory_says_what_to_do(tiny, monkeypatch):
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(executor, "Tensors", exhausted)

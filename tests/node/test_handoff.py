@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.models.loader import load_model
 from support.engines import HANDOFF_FLAGS, Server, counter, is_idle, random_prompt, wait_until, workers
+from support.executors import served_unit_bytes
 from support.planting import Plants
 
 
@@ -20,7 +20,7 @@ def mapped(pid, label):
 @pytest.mark.parametrize("transport", ["auto", "shm", "tcp"])
 def test_a_handoff_from_start_to_end(tiny, tmp_path, transport):
     plants, prompt = Plants(tmp_path), random_prompt(200)
-    page_bytes = load_model(str(tiny("llama"))).graph.state_spec(16).unit_bytes["full"]
+    page_bytes = served_unit_bytes(tiny("llama"), 16)["full"]
     with Server(tiny("llama"), *HANDOFF_FLAGS, "--transport", transport, env=plants.env) as server:
         plants.turn_on("hold-export-from-128")
         with ThreadPoolExecutor(1) as pool:

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from baton import LLM, SamplingParams
-from baton.models.loader import load_model
 from support.checkpoints import KINDS, WINDOW
 from support.engines import HANDOFF, answer, counter, is_idle, random_prompt, wait_until, workers
+from support.executors import served_unit_bytes
 
 PAGE = 16
 PARAMS = SamplingParams(max_tokens=40, temperature=0, logprobs=0, ignore_eos=True)
@@ -24,7 +24,7 @@ def lone_answers(model, prompts):
 
 @pytest.mark.parametrize("name", ["mistral", "gemma3"])
 def test_an_import_moves_only_live_pages_that_it_lacks_and_stays_within_the_window(tiny, name):
-    page_bytes = load_model(str(tiny(name))).graph.state_spec(PAGE).unit_bytes
+    page_bytes = served_unit_bytes(tiny(name), PAGE)
     cases = [(length, hit) for length in (300, 305, 312) for hit in (0, 64, 208, 272, length)]
     prompts = [random_prompt(length, hit) for length, hit in cases]
     with LLM(tiny(name), **HANDOFF) as llm:

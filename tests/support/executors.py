@@ -11,6 +11,7 @@ from baton.backends.executor import Capacity
 from baton.backends.torch.backend import TorchBackend
 from baton.core.request import Sampling
 from baton.core.step import PageTable, Placement, Span
+from baton.models.loader import load_model
 from baton.runner.runner import run_step
 from support import DEVICE
 
@@ -39,6 +40,11 @@ def speed_up_the_interpreter():
 
 def backend_of(kernels, same_bits=False):
     return TorchBackend(kernels) if kernels in ("torch", "triton") else NativeBackend(kernels, same_bits=same_bits)
+
+
+def served_unit_bytes(folder, page_tokens):
+    """Of a page or slot of each kind, with the default flags."""
+    return backend_of(ALL_KERNELS[0]).paged(load_model(str(folder)).graph).state_spec(page_tokens).unit_bytes
 
 
 def start_executor(kernels, graph, weights, *, sequences, length, threads=1, page_type=None, same_bits=False, **sizes):
