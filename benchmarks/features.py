@@ -1,16 +1,20 @@
-"""What the handoff, speculation, int8 and a long context cost or gain, each in alternation with its baseline.
+"""What the handoff, speculation, a long context, adapters and new weights cost or gain, beside their baselines.
 
 usage: features.py [NAME...]
 """
 
-import math
 import statistics
 import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from harness import HANDOFF, MODEL, Server, limits, prompts, serve
 
 from baton.backends.cpu.backend import NativeBackend, instruction_sets
 from baton.bench.prompts import STORY
+from baton.models.hub import find_model
 from baton.models.loader import load_model
 
 
@@ -52,14 +56,6 @@ def speculation() -> None:
             print(f"speculation, {name}: {statistics.median(ratios):.2f}x")
 
 
-def int8_perplexity() -> None:
-    for flags in ([], ["--quantization", "int8"]):
-        with serve(*flags) as server:
-            reply = server.complete(prompts().encode(STORY), 0, echo=True, logprobs=0)
-        scores = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
-        print(f"perplexity {flags}: {math.exp(-statistics.mean(scores)):.3f} over {len(scores)} tokens")
-
-
 def long_context() -> None:
     backend, prompt = NativeBackend(instruction_sets()[0]), prompts().fresh(8000)
     for page_type in ("int16", "int8"):
@@ -72,6 +68,49 @@ def long_context() -> None:
                 print(f"decode at 8,000 tokens in {page_type}: {rate:.1f} tokens/s, {share:.0%} of the bandwidth limit")
 
 
-for benchmark in (handoff, speculation, int8_perplexity, long_context):
+def write_adapters(root: str, count: int) -> list[str]:
+    """Of rank 16, on every linear layer."""
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    config = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    for name in (names := [f"adapter{index}" for index in range(count)]):
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), config).save_pretrained(Path(root, name))
+    return names
+
+
+def adapters() -> None:
+    def batch_s(server: Server, names: list[str]) -> float:
+        """Sixteen streams, of 128 tokens in and 128 out."""
+        began = time.monotonic()
+        with ThreadPoolExecutor(16) as pool:
+            list(
+                pool.map(
+                    lambda name: server.complete(prompts().fresh(128), 128, model=name), names * (16 // len(names))
+                )
+            )
+        return time.monotonic() - began
+
+    with tempfile.TemporaryDirectory() as root:
+        names = write_adapters(root, 8)
+        modules = (f"{name}={root}/{name}" for name in names)
+        with serve() as plain, serve("--enable-lora", "--lora-modules", *modules) as adapting:
+            cases = {"no adapter": [MODEL], "one adapter": names[:1], "eight adapters": names}
+            rounds = [
+                [batch_s(plain, [MODEL]), *(batch_s(adapting, some) for some in cases.values())] for _ in range(5)
+            ]
+    for index, case in enumerate(cases, 1):
+        ratio = statistics.median(times_s[index] / times_s[0] for times_s in rounds)
+        print(f"16 streams with --enable-lora and {case}: {ratio - 1:+.1%} time")
+
+
+def new_weights() -> None:
+    with serve(*HANDOFF) as server:
+        body = {"model_path": str(find_model(MODEL, bool))}
+        replies = [server.http.post("/update_weights_from_disk", json=body).raise_for_status() for _ in range(5)]
+    print(f"an update of the weights takes {statistics.median(one.elapsed.total_seconds() for one in replies):.2f} s")
+
+
+for benchmark in (handoff, speculation, long_context, adapters, new_weights):
     if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
         benchmark()

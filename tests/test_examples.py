@@ -14,6 +14,7 @@ PRINTS = {
     "survive_a_crash.py": "identical: True",
     # This model is too small to call a tool. `tests/api/test_real_tools.py` has one that does.
     "tool_loop.py": "answer: ",
+    "policy_gradient.py": "step 1: reward",
 }
 
 
@@ -25,4 +26,6 @@ def server():
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parent.parent.glob("examples/*.py")), ids=lambda path: path.name)
 def test_it_runs(server, path):
-    assert PRINTS[path.name] in subprocess.check_output([sys.executable, path, server.url], text=True)
+    # The trainer has an engine of its own, and takes a number of steps.
+    argument = "1" if path.name == "policy_gradient.py" else server.url
+    assert PRINTS[path.name] in subprocess.check_output([sys.executable, path, argument], text=True)

@@ -20,13 +20,16 @@ STEPS = """--revision --dtype --quantization --device --threads --max-model-len 
     --target-itl-ms --block-size --kv-cache-tokens --state-slots --enable-prefix-caching --max-local-prefill
     --kv-cache-dtype"""
 WORKER = f"{STEPS} --tokenizer --backend --speculative-tokens --transport --lease-seconds --cancel --same-bits"
-ENGINE = f"{WORKER} --prefill --decode --prefill-args --decode-args --chat-template --max-waiting"
+WORKER += " --enable-lora --lora-modules --gpu-memory-utilization"
+FRONT = "--chat-template --seed --generation-config --override-generation-config"
+ENGINE = f"{WORKER} --prefill --decode --prefill-args --decode-args {FRONT} --max-waiting"
 NEGATED = "--no-enable-prefix-caching --no-same-bits"
 FLAGS = {
     "": "--version",
-    "serve": f"{HTTP} {LOG} {ENGINE} {NEGATED} --ray",
-    "router": f"{HTTP} {LOG} --revision --tokenizer --chat-template --max-model-len --max-waiting --lease-seconds",
-    "worker": f"{LOG} {WORKER} {NEGATED} --router --role --name --host --port --health-port",
+    "serve": f"{HTTP} {LOG} {ENGINE} {NEGATED} --ray --config",
+    "run-batch": f"{LOG} {WORKER} {FRONT} --prefill --decode --config --served-model-name",
+    "router": f"{HTTP} {LOG} --revision --tokenizer {FRONT} --max-model-len --max-waiting --lease-seconds --config",
+    "worker": f"{LOG} {WORKER} {NEGATED} --router --role --name --host --port --health-port --config",
     "chat": "--api-key --system --temperature --max-tokens",
     "status": "--api-key --watch --json",
     "role": "--api-key --admin-key",
@@ -39,22 +42,34 @@ FIELDS = {
     "SamplingParams": """max_tokens min_tokens temperature top_p top_k min_p repetition_penalty presence_penalty
         frequency_penalty logit_bias seed stop stop_token_ids ignore_eos logprobs echo json_schema regex choice
         cache_salt allowed_token_ids bad_words thinking_token_budget truncate_prompt_tokens truncation_side
-        skip_special_tokens include_stop_str_in_output""",
+        skip_special_tokens include_stop_str_in_output n prompt_logprobs""",
     "Completion": """text token_ids finish_reason prompt_token_ids cached_tokens logprobs top_logprobs reasoning
-        tool_calls""",
+        tool_calls outputs prompt prompt_logprobs request_id finished""",
 }
 # Those that may be given by position, in order, and then the others.
 ARGUMENTS = {
     "__init__": ("model prefill decode", "options"),
-    "generate": ("prompts params", "overrides"),
-    "chat": ("messages params", "tools tool_choice chat_template_kwargs overrides"),
+    "generate": ("prompts params", "sampling_params lora_request use_tqdm overrides"),
+    "chat": (
+        "messages params",
+        """tools tool_choice chat_template_kwargs add_generation_prompt continue_final_message
+        sampling_params lora_request use_tqdm overrides""",
+    ),
+    "get_tokenizer": ("", ""),
+    "pause": ("mode", ""),
+    "resume": ("", ""),
+    "reset_prefix_cache": ("", ""),
+    "update_weights_from_disk": ("model_path", ""),
+    "load_lora_adapter": ("lora_name lora_path", "load_inplace"),
+    "unload_lora_adapter": ("lora_name", ""),
     "status": ("", ""),
     "close": ("", ""),
 }
 ROUTES = {
-    "GET": "/ /health /status /metrics /get_load /openapi.json /v1/models /v1/models/m",
+    "GET": "/ /health /status /metrics /get_load /openapi.json /v1/models /v1/models/m /is_paused",
     "POST": """/v1/completions /v1/chat/completions /v1/responses /v1/messages /v1/messages/count_tokens /tokenize
-        /detokenize /v1/completions/render /v1/chat/completions/render""",
+        /detokenize /v1/completions/render /v1/chat/completions/render /inference/v1/generate /generate/
+        /update_weights_from_disk /update_weights /v1/load_lora_adapter /load_lora_adapter /v1/unload_lora_adapter""",
     "PATCH": "/workers/both-0",
 }
 WORKER_STATUS = """id role host hardware pid kernels restarts state running waiting pools page_tokens transports
@@ -97,7 +112,7 @@ def field_names(kind):
 
 def test_python_names():
     errors = "StartupError InvalidRequestError GenerationError"
-    assert set(baton.__all__) == {"LLM", *FIELDS, "BatonError", *errors.split()}
+    assert set(baton.__all__) == {"LLM", "LoRARequest", *FIELDS, "BatonError", *errors.split()}
     assert all(hasattr(baton, name) for name in baton.__all__)
     assert all(issubclass(getattr(baton, name), baton.BatonError) for name in errors.split())
     for name, fields in FIELDS.items():
@@ -127,13 +142,17 @@ def test_routes(server, method):
     assert statuses == dict.fromkeys(statuses, 200 if method == "GET" else 400)
 
 
+def test_routes_without_a_body(server):
+    assert [server.http.post(path).status_code for path in ("/pause", "/reset_prefix_cache", "/resume")] == [200] * 3
+
+
 def test_no_other_site_may_call_by_default(server):
     assert "Access-Control-Allow-Origin" not in server.http.get("/health", headers={"Origin": "null"}).headers
 
 
 def test_status(server):
     (worker,) = (status := server.status())["workers"]
-    assert not gone("model requests same_answer", status)
+    assert not gone("model requests same_answer paused weights adapters", status)
     assert not gone(WORKER_STATUS, worker)
     assert not gone(COUNTERS, worker["counters"])
     for kind in ("full", "state"):

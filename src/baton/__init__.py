@@ -9,7 +9,7 @@ from baton.core.errors import BatonError, GenerationError, InvalidRequestError, 
 from baton.core.params import SamplingParams
 
 if TYPE_CHECKING:
-    from baton.serve.llm import LLM, Completion
+    from baton.serve.llm import LLM, Completion, LoRARequest
 
 __all__ = [
     "LLM",
@@ -17,6 +17,7 @@ __all__ = [
     "Completion",
     "GenerationError",
     "InvalidRequestError",
+    "LoRARequest",
     "SamplingParams",
     "StartupError",
 ]

@@ -110,9 +110,9 @@ def test_the_server_stops_without_waiting_for_a_schema(server):
 
 def test_the_tokens_of_a_call_have_a_limit(tiny):
     prompter = prompter_for(Tokenizer(tiny("llama")))
-    assert len(Call([[1] * 4096] * 8, SamplingParams(), 128).prompts_by(prompter)) == 8
+    assert len(Call([[1] * 4096] * 8, SamplingParams(n=128)).prompts_by(prompter)) == 8
     with pytest.raises(InvalidRequestError, match="limit of 4194304 tokens"):
-        Call([[1] * 4096] * 9, SamplingParams(), 128).prompts_by(prompter)
+        Call([[1] * 4096] * 9, SamplingParams(n=128)).prompts_by(prompter)
 
 
 def test_waiting_requests_have_a_deadline_and_their_bodies_a_limit(monkeypatch):

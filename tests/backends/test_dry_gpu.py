@@ -29,6 +29,7 @@ CASES = [
     ("gemma4-e2b", "bfloat16", HOPPER, ("attend", "elementwise")),
     ("qwen3.5-35b-a3b", "bfloat16", SMALL, ("delta_rule", "weighted_sum", "bundled_matmul")),
     ("qwen3-30b-a3b", "two levels", HOPPER, (*PRODUCTS, "embed")),
+    ("llama-1b", "bfloat16", HOPPER, ("down", "up")),
 ]
 # Every kernel of every real shape on both chips. It is too slow for the suite.
 if os.environ.get("DRY_GPU") == "all":

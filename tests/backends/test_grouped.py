@@ -5,6 +5,7 @@ import pytest
 import torch
 from random_quantized import LAYOUTS, random_weight
 
+from baton.backends.encoding import Groups
 from baton.backends.torch import tensors
 from baton.backends.weight import Weight
 from support import ON_GPU
@@ -13,6 +14,12 @@ from support.kernels import check, gated_by, is_interpreted, normal, run, stored
 
 pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS)
 TRITON_FACTORS = "bfloat16" if ON_GPU else "float16"
+# Half of a group's products just fit 16 bits, or just do not.
+NEAR_16_BITS = {
+    "five bits": (5, Groups(32, "float16", center=16)),
+    "six bits by 32": (6, Groups(32, "float16", center=32)),
+    "small levels": (4, Groups(32, "bfloat16", levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))),
+}
 
 
 def as_rounded(x, encoding):
@@ -118,8 +125,9 @@ def test_a_stack_of_unlike_parts(kernels, gated):
     check(kernels, x, lambda g, rows: g.linear(rows, stack, Weight.constant(bias), **settings), expected)
 
 
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "fp8"])
-def test_the_largest_products_do_not_saturate(kernels, layout):
+@pytest.mark.parametrize("layout", [*(name for name in LAYOUTS if name != "fp8"), *NEAR_16_BITS])
+def test_the_largest_products_do_not_saturate(monkeypatch, kernels, layout):
+    monkeypatch.setitem(LAYOUTS, layout, (LAYOUTS | NEAR_16_BITS)[layout])
     x, weight = np.array([[1] * 32, [-1] * 32], np.float32), random_weight(layout, 3, 32)
     # Where there are levels, the eighth is the highest of some.
     weight.stored()["codes"] = [[(1 << weight.encoding.bits) - 1], [0], [7]]

@@ -1,6 +1,7 @@
 """Seeds of the simulator, and bugs planted from outside to show that its checks can fail."""
 
 import pytest
+from msgspec.structs import replace
 
 from baton.cache.cache import Cache
 from baton.cache.holds import Pin
@@ -8,8 +9,11 @@ from baton.cache.recurrent import RecurrentState
 from baton.protocol.control import Duty, JoinReply
 from baton.protocol.receiver import Receiver
 from baton.protocol.sender import Sender
+from baton.router import gate
 from baton.router.blame import Blame
+from baton.router.editions import Editions
 from baton.router.membership import Membership
+from baton.router.records import Job
 from baton.router.router import Router
 from baton.scheduler.scheduler import Scheduler, _Deferral
 from baton.scheduler.sequence import Stage
@@ -163,6 +167,36 @@ def a_suspect_is_condemned_without_a_run_alone(patch):
     patch(Blame, "is_conclusive", lambda self, admitted: self.faults > 0)
 
 
+def the_cache_outlives_its_weights(patch):
+    patch(Cache, "forget", lambda _: None)
+
+
+def a_reply_goes_on_with_other_weights(patch):
+    patch(
+        Job,
+        "runs_on",
+        lambda self, edition: self.is_bound and edition.serves(edition.weights.digest, self.request.adapter),
+    )
+
+
+def a_change_does_not_wait_for_running_requests(patch):
+    patch(Editions, "awaits", lambda *_: False)
+
+
+def a_worker_that_comes_back_keeps_its_old_weights(patch):
+    welcome = Editions.welcome
+    patch(Editions, "welcome", lambda self, theirs: None if self._has_decided else welcome(self, theirs))
+
+
+def adapters_share_cached_prefixes(patch):
+    bound = gate.with_adapter_of
+    patch(gate, "with_adapter_of", lambda *both: (request := bound(*both)) and replace(request, cache_salt=b""))
+
+
+def a_pause_lets_new_requests_in(patch):
+    patch(gate.Gate, "holds", lambda self, job: not job.is_bound and self._editions.delays(job.request.adapter))
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -186,8 +220,14 @@ def a_suspect_is_condemned_without_a_run_alone(patch):
         (a_restart_undoes_what_the_operator_asked, "joined with the wrong duty"),
         (the_next_router_is_told_the_first_duty, "joined with the wrong duty"),
         (a_greeted_worker_keeps_the_last_routers_requests, "kept the last router's requests"),
-        (a_worker_dials_only_once_after_its_router_dies, "never came back|no worker was available"),
+        (a_worker_dials_only_once_after_its_router_dies, "never came back|no worker was available|had not read it"),
         (a_suspect_is_condemned_without_a_run_alone, "brought down a worker"),
+        (the_cache_outlives_its_weights, "got a wrong token"),
+        (a_reply_goes_on_with_other_weights, "got a wrong token|were replaced"),
+        (a_change_does_not_wait_for_running_requests, "no worker was available"),
+        (a_worker_that_comes_back_keeps_its_old_weights, "left behind|no worker was available"),
+        (adapters_share_cached_prefixes, "got a wrong token"),
+        (a_pause_lets_new_requests_in, "ran during a pause"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -125,7 +125,7 @@ def step(spans, sampling, scored=False):
 triton.runtime.driver.set_active(Driver())
 triton.knobs.runtime.jit_cache_hook, Launch.__call__ = note_variant, launch
 Chip.of = lambda _: Chip(int(CAPABILITY), 132, int(SHARED_BYTES))
-graph = load_model(FOLDER, weights=False).graph
+graph = load_model(FOLDER, weights=False, adapts="down" in COMPILED).graph
 graph, backend = in_layout(graph, LAYOUT) if LAYOUT else graph, TorchBackend("triton")
 weights, pools = (
     SharedMemory.create("weights", backend.layout(graph).total_bytes),

@@ -63,17 +63,21 @@ def start_executor(kernels, graph, weights, *, sequences, length, threads=1, pag
     return executor
 
 
-def score(kernels, model, tokens, page_type="float16"):
+def score(kernels, model, tokens, page_type="float16", adapter=None, new_weights=None):
     """The logprob of each token but the first: two chunks, and then two single tokens.
 
     By default the pages have the type that every backend runs, and that `reference_logprobs` can round to.
     """
     sizes = {"max_rows": len(tokens), "page_tokens": 16, "page_type": page_type, "vocab_size": model.graph.logits.width}
     executor = start_executor(kernels, model.graph, model.weights, sequences=1, length=len(tokens), **sizes)
+    executor.set_adapters({"own": adapter} if adapter else {})
+    if new_weights:
+        executor.replace_weights(backend_of(kernels).layout(model.graph).store(new_weights)[0])
     table, scores, start = PageTable(0, array("i", range(-(-len(tokens) // 16)))), [], 0
     for end in (len(tokens) // 3, len(tokens) - 3, len(tokens) - 2, len(tokens) - 1):
         placement = Placement({"full": table, "window": table}, 0 if start else -1, 0)
         span = Span("", start, end - start, tokens[start : end + 1], placement, 1, Sampling(top_logprobs=0))
+        span = span._replace(adapter="own" if adapter else "")
         scores += [token.logprob for token in run_step(executor, (span,)).tokens[""]]
         start = end
     return np.array(scores)

@@ -100,10 +100,11 @@ def output_of(executor, rows):
     return np.concatenate([executor.logits(rows[first : first + 40]).copy() for first in range(0, len(rows), 40)])
 
 
-def run(kernels, x, ops, *, chunks=None, drafts=0, company=0, quantization=None, **settings):
+def run(kernels, x, ops, *, chunks=None, drafts=0, company=0, quantization=None, adapters=(None,), **settings):
     """Feeds the rows of `x` to `ops` as one sequence, beside `company` others, in steps of the lengths in `chunks`.
 
     Each step also tries so many of the rows that follow as `drafts`, and they are fed again as if they had been wrong.
+    The sequences take the `adapters` in turn.
     """
     builder = GraphBuilder(quantization=quantization)
     out = ops(builder, builder.embed(Weight.constant(x)))
@@ -112,6 +113,8 @@ def run(kernels, x, ops, *, chunks=None, drafts=0, company=0, quantization=None,
     pages, chunks = -(-len(x) // settings["page_tokens"]), chunks or [len(x)]
     sizes = {"max_rows": (max(chunks) + drafts) * (1 + company), "sequences": 1 + company, "length": len(x)}
     executor = start_executor(kernels, graph, builder.weights, **sizes, **settings)
+    executor.set_adapters({str(index): memory for index, memory in enumerate(adapters) if memory})
+    names = [str(index) if memory else "" for index, memory in enumerate(adapters)]
     page_ids = np.random.default_rng(0).permutation(pages * (1 + company)).reshape(1 + company, pages)
     results, start = [], 0
     for step, chunk in enumerate(itertools.cycle(chunks)):
@@ -126,7 +129,7 @@ def run(kernels, x, ops, *, chunks=None, drafts=0, company=0, quantization=None,
                 [(row + other) % len(x) for row in rows],
                 Placement({"full": table, "window": table}, *slots),
             )
-            plan.append(Span("", start, len(rows), tokens, placement, 0, Sampling()))
+            plan.append(Span("", start, len(rows), tokens, placement, 0, Sampling(), adapter=names[other % len(names)]))
         batch = build_batch(plan)
         batch.spans[:, BatchSpan._fields.index("drafts")] = max(0, len(rows) - chunk)
         executor.forward(batch)

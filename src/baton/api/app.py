@@ -21,11 +21,13 @@ from baton.api.guard import Guard, Keys
 from baton.api.http import GeneratedResponse, events_response, json_response
 from baton.api.openai.replies import ChatWriter, CompletionWriter
 from baton.api.openai.requests import ChatBody, CompletionBody
+from baton.api.openai.trainers import TokensBody, TokensWriter, TrlBody, TrlWriter
 from baton.api.openapi import describe_api
 from baton.api.operations import Operations
 from baton.api.preparation import Preparation
 from baton.api.responses.replies import ResponsesWriter
 from baton.api.responses.requests import ResponsesBody
+from baton.api.steering import STEERING_BODIES, SteeringRoutes
 from baton.api.tokens import DetokenizeBody, TokenizeBody, render
 from baton.api.writer import Context, Json, Writer
 from baton.core.errors import InvalidRequestError
@@ -34,11 +36,13 @@ from baton.text.prompts import Prompt, Prompter
 from baton.text.reply import Reply
 
 TextBody = TokenizeBody | DetokenizeBody | CountTokensBody
-_GENERATING: dict[str, tuple[type[GeneratingBody], type[Writer]]] = {
+GENERATING: dict[str, tuple[type[GeneratingBody], type[Writer]]] = {
     "/v1/completions": (CompletionBody, CompletionWriter),
     "/v1/chat/completions": (ChatBody, ChatWriter),
     "/v1/responses": (ResponsesBody, ResponsesWriter),
     "/v1/messages": (MessagesBody, MessagesWriter),
+    "/inference/v1/generate": (TokensBody, TokensWriter),
+    "/generate/": (TrlBody, TrlWriter),
 }
 _RENDERING: dict[str, type[GeneratingBody]] = {
     "/v1/completions/render": CompletionBody,
@@ -101,7 +105,8 @@ class _Api:
         return await preparation.attend(request, lambda data: preparation.run(partial(answer, data), len(data)))
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model_card(name) for name in self._model_names]})
+        names = [*self._model_names, *self._engine.steering.adapter_paths]
+        return json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def model(self, request: Request) -> Response:
         return json_response(self._model_card(self._known_model(request.path_params["name"])))
@@ -114,8 +119,9 @@ class _Api:
     ) -> tuple[GeneratingBody, list[Reply]]:
         prompter = self._engine.prompter
 
-        def replies_to(call: Call, prompts: list[Prompt]) -> list[Reply]:
-            return prompter.replies(prompts, call.fitted_params(prompts[0], prompter), call.choices)
+        def replies_to(body: GeneratingBody, call: Call, prompts: list[Prompt]) -> list[Reply]:
+            adapter = body.model if body.model and body.model not in self._model_names else ""
+            return prompter.replies(prompts, call.fitted_params(prompts[0], prompter), adapter)
 
         def read() -> tuple[GeneratingBody, Call, list[Prompt], list[Reply] | None]:
             body = decode_body(data, body_type)
@@ -123,29 +129,33 @@ class _Api:
             on_body(body)
             prompts = (call := body.call()).prompts_by(prompter)
             # An echo is spelt out once for each choice.
-            is_slow = needs_grammar(call.params, prompts[0].calling) or (call.params.echo and call.choices > 1)
-            return body, call, prompts, None if is_slow else replies_to(call, prompts)
+            is_slow = needs_grammar(call.params, prompts[0].calling) or (call.params.echo and call.params.n > 1)
+            return body, call, prompts, None if is_slow else replies_to(body, call, prompts)
 
         body, call, prompts, replies = await self._preparation.run(read, len(data))
         if replies is None:
-            replies = await self._preparation.run(partial(replies_to, call, prompts), len(data), slow=True)
+            replies = await self._preparation.run(partial(replies_to, body, call, prompts), len(data), slow=True)
         return body, replies
 
     def _known_model(self, name: str | None) -> str:
-        if name and name not in self._model_names:
+        if name and name not in self._model_names and name not in self._engine.steering.adapter_paths:
             problem = f"the model {name[:200]!r} does not exist; this server has {self._model_names[0]!r}"
             raise InvalidRequestError(problem, "model", "model_not_found")
         return name or self._model_names[0]
 
     def _model_card(self, name: str) -> dict[str, object]:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "baton"}
+        if path := self._engine.steering.adapter_paths.get(name):
+            card |= {"root": path, "parent": self._model_names[0]}
         return {**card, "max_model_len": self._engine.prompter.cache_tokens}
 
 
 @cache
 def _description() -> Json:
-    bodies: dict[str, type[Body]] = {path: body for path, (body, _) in _GENERATING.items()}
-    return describe_api({**bodies, **_RENDERING, **_TEXT_ONLY}, ["/v1/models", "/health", "/status"])
+    bodies: dict[str, type[Body]] = {path: body for path, (body, _) in GENERATING.items()}
+    return describe_api(
+        {**bodies, **_RENDERING, **_TEXT_ONLY, **STEERING_BODIES}, ["/v1/models", "/health", "/status", "/is_paused"]
+    )
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
@@ -162,12 +172,13 @@ def create_app(
         return Route(path, partial(handler, *arguments), methods=["POST"])
 
     routes = [
-        *(post(path, api.generate, *types) for path, types in _GENERATING.items()),
+        *(post(path, api.generate, *types) for path, types in GENERATING.items()),
         *(post(path, api.work_on_text, body, body.answer) for path, body in _TEXT_ONLY.items()),
         *(post(path, api.work_on_text, body, render) for path, body in _RENDERING.items()),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         *Operations(engine, model_names[0], preparation).routes(),
+        *SteeringRoutes(engine.steering, model_names, preparation).routes(),
         Route("/openapi.json", api.openapi),
     ]
     app = Guard(Router(routes, default=_not_found), keys)

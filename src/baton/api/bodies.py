@@ -24,7 +24,17 @@ MAX_BODY_BYTES = 32 << 20
 MAX_BODY_PUNCTUATION = 1 << 21
 # For a schema, the tools or any other field but those that hold the prompt. It is checked before a field is decoded.
 MAX_FIELD_BYTES = 4 << 20
-_PROMPT_FIELDS = "prompt", "messages", "input", "system", "instructions", "tokens", "chat_template_kwargs"
+_PROMPT_FIELDS = (
+    "prompt",
+    "messages",
+    "input",
+    "system",
+    "instructions",
+    "tokens",
+    "chat_template_kwargs",
+    "prompts",
+    "token_ids",
+)
 # The router and the worker each hold every choice's prompt.
 MAX_CALL_TOKENS = 1 << 22
 _BODY_DEADLINE_S = 60
@@ -35,7 +45,6 @@ class Call(NamedTuple):
 
     prompts: Sequence[str | list[int] | Conversation]
     params: SamplingParams
-    choices: int = 1
     add_special_tokens: bool = True
     # Cuts `max_tokens` to what the context has left, where otherwise the request would be refused.
     fit_to_context: bool = False
@@ -51,9 +60,9 @@ class Call(NamedTuple):
                 if self.drop_oldest_turns and isinstance(given, Conversation)
                 else prompt_for(prompter, given, self._truncating_params(prompter), self.add_special_tokens)
             )
-            if (tokens := tokens + self.choices * len(prompts[-1].tokens)) > MAX_CALL_TOKENS:
+            if (tokens := tokens + self.params.n * len(prompts[-1].tokens)) > MAX_CALL_TOKENS:
                 problem = f"the prompts, counted once for each choice, pass the limit of {MAX_CALL_TOKENS} tokens"
-                raise InvalidRequestError(problem, "n" if self.choices > 1 else "prompt")
+                raise InvalidRequestError(problem, "n" if self.params.n > 1 else "prompt")
         return prompts
 
     def fitted_params(self, prompt: Prompt, prompter: Prompter) -> SamplingParams:

@@ -1,11 +1,31 @@
 """What the API needs of whatever stands behind it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from baton.core.request import Request, Update
 from baton.text.prompts import Prompter
+
+
+class Steering(Protocol):
+    @property
+    def paused(self) -> bool: ...
+
+    @property
+    def adapter_paths(self) -> Mapping[str, str]: ...
+
+    async def pause(self, mode: Literal["abort", "wait", "keep"]) -> None: ...
+
+    async def resume(self) -> None: ...
+
+    async def reset_prefix_cache(self) -> None: ...
+
+    async def update_weights(self, path: str) -> None: ...
+
+    async def load_adapter(self, name: str, path: str, *, in_place: bool = False) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
 
 
 class Engine(Protocol):
@@ -13,6 +33,9 @@ class Engine(Protocol):
     prompter: Prompter
     # Set once it takes no more requests.
     closing: asyncio.Event
+
+    @property
+    def steering(self) -> Steering: ...
 
     def submit(
         self, requests: Sequence[Request], on_update: Callable[[Update], object], label: str, ticket: str | None

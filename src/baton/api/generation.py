@@ -1,7 +1,7 @@
 """Runs the choices of one call on an engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from baton.api.engine import Engine
 from baton.core.errors import GenerationError, InvalidRequestError
@@ -37,7 +37,7 @@ class Generation:
             index = self._unfinished[update.request]
             reply = self.replies[index]
             reply.cached_tokens = update.cached_tokens
-            delta = reply.take(update.tokens, ended=update.finish is not None)
+            delta = reply.take(update.tokens, ended=update.finish is not None, cause=update.finish)
             if update.finish:
                 del self._unfinished[update.request]
                 if update.finish in ("error", "cancelled") and not reply.stopped_in_text:
@@ -51,15 +51,17 @@ class Generation:
             if delta.text or delta.tokens or delta.finish:
                 yield index, delta
 
-    async def collect(self) -> list[Delta]:
-        """Each choice's whole reply."""
+    async def collect(self, on_progress: Callable[[int], object] = bool) -> list[Delta]:
+        """Each choice's whole reply. `on_progress` is told how many have ended."""
         wholes = [Delta() for _ in self.replies]
         texts: list[list[str]] = [[] for _ in self.replies]
         async for index, delta in self.deltas():
             texts[index].append(delta.text)
             wholes[index].tokens += delta.tokens
+            wholes[index].token_ids += delta.token_ids
             wholes[index].parts += delta.parts
             wholes[index].finish = delta.finish
+            on_progress(len(wholes) - len(self._unfinished))
         for whole, pieces in zip(wholes, texts, strict=True):
             whole.text = "".join(pieces)
         return wholes

@@ -50,6 +50,9 @@ class Guard:
 
         try:
             self._check_key(scope["path"], headers)
+            # Any page can make its visitor's browser send a POST, which then says where it comes from.
+            if scope["method"] == "POST" and b"origin" in headers and scope["path"].startswith(ADMIN_PREFIXES):
+                raise HTTPException(403, "this route changes the server, so no web page may call it")
             await self._app(scope, receive, send_with_id)
         except Exception as error:
             response = error_response(HTTPException(400) if isinstance(error, ClientDisconnect) else error, scope)

@@ -8,10 +8,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api.bodies import Body, decode_body
+from baton.api.bodies import Body
 from baton.api.engine import Engine
 from baton.api.http import json_response
 from baton.api.preparation import Preparation
+from baton.api.steering import STEERING_PATHS
 from baton.core.errors import InvalidRequestError, UnavailableError
 
 PAGE_FILES = {
@@ -23,7 +24,7 @@ PAGE_FILES = {
     },
 }
 # Routes that change the server lie under these, and need the admin key if there is one.
-ADMIN_PREFIXES = ("/workers/",)
+ADMIN_PREFIXES = "/workers/", *STEERING_PATHS
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -71,9 +72,7 @@ class Operations:
 
     async def _change_worker(self, request: Request) -> Response:
         """PATCH, because no page on another site can make a browser send one."""
-        change = await self._preparation.attend(
-            request, lambda data: self._preparation.run(partial(decode_body, data, WorkerChange), len(data))
-        )
+        change = await self._preparation.decode(request, WorkerChange)
         if change.role is None and change.draining is None:
             raise InvalidRequestError("give role, draining or both")
         return json_response(self._engine.change_worker(request.path_params["worker"], change.role, change.draining))

@@ -9,11 +9,12 @@ import contextlib
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from baton.api.bodies import read_body
+from baton.api.bodies import AnyBody, decode_body, read_body
 from baton.api.http import hang_up
 from baton.core.errors import OverloadedError, UnavailableError
 from baton.text.abandoning import Job
@@ -49,6 +50,9 @@ class Preparation:
             return await self._while_wanted(request, prepare(await read_body(request, hold)))
         finally:
             self._held_bytes -= own_bytes
+
+    async def decode(self, request: Request, body_type: type[AnyBody]) -> AnyBody:
+        return await self.attend(request, lambda data: self.run(partial(decode_body, data, body_type), len(data)))
 
     async def run(self, work: Callable[[], T], size_bytes: int, *, slow: bool = False) -> T:
         """`slow` is for work that may take far longer than its size suggests."""

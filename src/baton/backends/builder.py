@@ -117,6 +117,9 @@ class GraphBuilder:
         weights = self._product_id(matrices, gated), self._optional_id(biases)
         return self._add(ops.BundledLinear(out, x, choices, *weights, activation, limit))
 
+    def adapt(self, x: Rows, site: int, *, scale: float = 1.0, add_to: Rows) -> Rows:
+        return self._add(ops.Adapt(add_to, x, site, scale))
+
     def route(
         self,
         logits: Rows,

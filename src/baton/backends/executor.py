@@ -1,11 +1,12 @@
 """What a backend offers once it has loaded a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.backends.memory import SharedMemory
 from baton.core.state import Kind
 
 
@@ -46,6 +47,17 @@ class Batch(NamedTuple):
     positions: NDArray[np.int32]
     spans: NDArray[np.int32]
     pages: NDArray[np.int32]
+    # The digest of each span's adapter, or an empty string. It may be left out if none has one.
+    adapters: Sequence[str] = ()
+
+    def row_adapters(self, addresses: Mapping[str, int], rows: int) -> NDArray[np.int64]:
+        """Where each row's adapter lies, or 0, padded to so many rows."""
+        found = np.zeros(rows, np.int64)
+        if any(self.adapters):
+            found[: len(self.tokens)] = np.repeat(
+                [addresses[one] if one else 0 for one in self.adapters], self.spans[:, 2]
+            )
+        return found
 
     def of_rows(self, rows: NDArray[np.int64]) -> "Batch":
         """Each of these rows as a span of its own, for ops that only read state."""
@@ -93,6 +105,8 @@ class Picked(NamedTuple):
     logprob: float
     # The likeliest tokens, with their logprobs.
     top: list[tuple[int, float]]
+    # Its place among all tokens, from 1. Only with logprobs.
+    rank: int = 0
 
 
 class Executor(Protocol):
@@ -107,6 +121,12 @@ class Executor(Protocol):
 
     def check(self) -> None:
         """After a step has raised: raises if no later step could succeed either."""
+
+    def replace_weights(self, weights: SharedMemory) -> None:
+        """Between two steps, with others for the same graph."""
+
+    def set_adapters(self, adapters: Mapping[str, SharedMemory]) -> None:
+        """Between two steps. They are all that later batches may name, by digest."""
 
     def copy_page(self, kind: Kind, source: int, destination: int) -> None:
         """Takes effect before the next `forward`."""

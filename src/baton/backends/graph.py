@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Literal, NamedTuple, NewType
 
 from msgspec import Struct
+from msgspec.structs import fields
 
 from baton.backends.encoding import Encoding
 from baton.backends.state import LayerState, PageType, StateBytes, unit_bytes
@@ -102,6 +104,14 @@ class BundledLinear(_Op, frozen=True):
     biases: WeightId | None
     activation: Activation
     limit: float
+
+
+class Adapt(_Op, frozen=True):
+    """out += scale * up @ (scales * (down @ x)), by what the row's adapter has for this site. Other rows stay."""
+
+    x: Rows
+    site: int
+    scale: float
 
 
 class Route(_Op, frozen=True):
@@ -248,6 +258,7 @@ Op = (
     | Norm
     | Linear
     | BundledLinear
+    | Adapt
     | Route
     | WeightedSum
     | Elementwise
@@ -260,6 +271,11 @@ Op = (
     | Scan
     | DeltaRule
 )
+
+
+@cache
+def weight_fields(kind: type[Op]) -> frozenset[str]:
+    return frozenset(field.name for field in fields(kind) if field.type in (WeightId, WeightId | None))
 
 
 def _stores_state(op: Op) -> bool:
@@ -299,6 +315,10 @@ class Graph(Struct, frozen=True):
     @property
     def window_tokens(self) -> int:
         return max((op.window_tokens for op in self.body if isinstance(op, Attention)), default=0)
+
+    @property
+    def adapts(self) -> bool:
+        return any(isinstance(op, Adapt) for op in self.body)
 
     @property
     def embedded_tokens(self) -> int:

@@ -147,6 +147,11 @@ class Cache:
             for key in kind.keys_at_turn(holding):
                 kind.pool.requeue(key, evict_last=True)
 
+    def forget(self) -> None:
+        """Nothing computed so far is found again. What is held stays with its holders."""
+        for pool in self.pools.values():
+            pool.unpublish_all()
+
     def audit(self, holds: Iterable[Holding | Pin]) -> None:
         """Raises AssertionError unless `holds` account for everything that is held."""
         owned: dict[Kind, Counter[int]] = {kind: Counter() for kind in self.pools}

@@ -93,6 +93,10 @@ class Pool:
             del self._cached[unit]
             self._free.append(unit)
 
+    def unpublish_all(self) -> None:
+        for unit in list(self._key_of):
+            self.unpublish(unit)
+
     def audit(self, owned: Counter[int]) -> None:
         """Raises AssertionError unless the holds are exactly `owned` and free + held + cached = total."""
         assert owned == self._holds, f"holds {self._holds} differ from what their owners list: {dict(owned)}"

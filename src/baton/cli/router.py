@@ -5,16 +5,18 @@ from functools import partial
 from typing import Any
 
 from baton.cli.flags import add_model
+from baton.cli.parsing import add_config
 from baton.cli.serving import Http, add_http_flags, add_log_flags, begin
-from baton.deploy.options import Options, add_options
+from baton.deploy.options import FRONT_OPTIONS, Options, add_options
 from baton.deploy.secret import cluster_secret
 
-_OPTIONS = {"revision", "tokenizer", "chat_template", "max_model_len", "max_waiting", "lease_seconds"}
+_OPTIONS = {"revision", "tokenizer", "max_model_len", "lease_seconds", *FRONT_OPTIONS}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_model(parser)
+    add_config(parser)
     add_http_flags(parser)
     add_log_flags(parser)
     add_options(parser, _OPTIONS.__contains__)

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 from baton.cli.flags import add_model
+from baton.cli.parsing import add_config
 from baton.cli.serving import Http, add_http_flags, add_log_flags, begin
+from baton.core.errors import StartupError
 from baton.deploy.options import Options, add_options
 from baton.deploy.secret import cluster_secret
 
@@ -13,6 +15,7 @@ from baton.deploy.secret import cluster_secret
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_model(parser)
+    add_config(parser)
     add_http_flags(parser)
     add_log_flags(parser)
     parser.add_argument("--ray", metavar="ADDRESS", help="have the Ray cluster at HOST:PORT, or auto, run the workers")
@@ -21,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(model: str, ray: str | None, log_format: str, enable_log_requests: bool, **arguments: Any) -> None:
     http, options = Http.take_from(arguments, model), Options(**arguments)
+    if taken := options.adapter_paths.keys() & http.names:
+        raise StartupError(f"--lora-modules: {min(taken)} is the name of the model")
     begin(log_format, enable_log_requests)
 
     from baton.deploy.setup import Wiring

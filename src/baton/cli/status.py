@@ -89,5 +89,5 @@ def _table(status: dict[str, Any]) -> "RenderableType":
         table.add_row(
             *(Text(printable(cell)) for cell in cells), f"{counters['handoffs_in']}/{counters['handoffs_out']}"
         )
-    promise = "" if status["same_answer"] else "; the same-answer promise is off"
-    return Group(Text(printable(f"{status['model']}: {status['requests']} live requests{promise}")), table)
+    notes = "; paused" * status.get("paused", False) + "; the same-answer promise is off" * (not status["same_answer"])
+    return Group(Text(printable(f"{status['model']}: {status['requests']} live requests{notes}")), table)

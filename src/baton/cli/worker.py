@@ -11,9 +11,10 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from baton.cli.flags import add_model
+from baton.cli.parsing import add_config
 from baton.cli.serving import add_log_flags, begin, check_port
 from baton.core.errors import StartupError
-from baton.deploy.options import Options, add_options
+from baton.deploy.options import FRONT_OPTIONS, Options, add_options
 from baton.deploy.secret import cluster_secret
 from baton.protocol.control import Role
 from baton.transport.joining import RouterAddress
@@ -22,12 +23,13 @@ from baton.transport.sockets import is_loopback, listen
 if TYPE_CHECKING:
     from baton.node.remote import RemoteWorker
 
-_NOT_OPTIONS = {"prefill", "decode", "prefill_args", "decode_args", "chat_template", "max_waiting"}
+_NOT_OPTIONS = {"prefill", "decode", "prefill_args", "decode_args", *FRONT_OPTIONS}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_model(parser)
+    add_config(parser)
     add = parser.add_argument
     add("--router", required=True, metavar="URL", help="where `baton router` listens")
     add("--role", choices=("prefill", "decode", "both"), default="both", help="(default: %(default)s)")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from baton.core.errors import InvalidRequestError
 
 MAX_TOP_LOGPROBS = 20
+MAX_CHOICES_PER_PROMPT = 128
 MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
 MAX_STOP_CHARACTERS = 1024
@@ -23,6 +24,8 @@ MAX_ALLOWED_TOKENS = 1 << 19
 class SamplingParams:
     """`temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the model's generation config."""
 
+    # How many choices each prompt gets.
+    n: int = 1
     # None runs to the generation config's `max_new_tokens`, or else to the end of the context.
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -41,6 +44,8 @@ class SamplingParams:
     ignore_eos: bool = False
     # How many alternatives to report with each token's logprob. None reports no logprobs.
     logprobs: int | None = None
+    # The same for the prompt's own tokens, which are then scored.
+    prompt_logprobs: int | None = None
     # Puts the prompt before the output, and with `logprobs`, scores it.
     echo: bool = False
     # The reply must match one of these, if it is given.
@@ -61,6 +66,11 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
+        # vLLM's default.
+        if self.stop_token_ids is None:
+            object.__setattr__(self, "stop_token_ids", ())
+        check_number("n", "" if self.n is None else self.n, int, 1, MAX_CHOICES_PER_PROMPT)
+        check_number("prompt_logprobs", self.prompt_logprobs, int, 0, MAX_TOP_LOGPROBS)
         check_number("max_tokens", self.max_tokens, int, 0, 2**31)
         check_number("temperature", self.temperature, float, 0, MAX_TEMPERATURE)
         check_number("top_p", self.top_p, float, 0, 1)
@@ -120,6 +130,10 @@ class SamplingParams:
             isinstance(choice, str) or not choice or not all(isinstance(one, str) for one in choice)
         ):
             raise InvalidRequestError("choice must be a list of one or more strings", "choice")
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
 
     @property
     def stops(self) -> list[str]:

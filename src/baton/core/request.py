@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+# "cancelled" is at the client's own wish, and "abort" by a pause.
+FinishReason = Literal["stop", "length", "cancelled", "abort", "error"]
 
 
 class Restriction(Struct, frozen=True):
@@ -93,12 +94,16 @@ class Request(Struct, frozen=True):
     family: str = ""
     # How long the prompt was when the user last spoke, if the template rewrites what follows once they speak again.
     task_tokens: int = 0
+    # Its name as far as the router, and its digest from there on. Empty for the model alone.
+    adapter: str = ""
 
 
 class Token(Struct, frozen=True, array_like=True):
     id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    # With a logprob, its place among all tokens, from 1.
+    rank: int = 0
 
 
 class Update(Struct, frozen=True):

@@ -64,6 +64,7 @@ class Span(NamedTuple):
     constraint: Constraint | None = None
     # This many of its last tokens leave no trace in recurrent state, so those that stand are computed again.
     tentative: int = 0
+    adapter: str = ""
 
     def known_token(self, position: int) -> int | None:
         index = position - self.start

@@ -1,9 +1,11 @@
 """Everything that is loaded and decided once, before any worker runs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import xxhash
@@ -11,7 +13,6 @@ import xxhash
 from baton.backends.backend import Backend
 from baton.backends.choose import choose_backend, is_installed
 from baton.backends.graph import Graph
-from baton.backends.memory import SharedMemory
 from baton.backends.state import page_fingerprint
 from baton.core.errors import StartupError
 from baton.core.sizes import describe_bytes
@@ -23,7 +24,8 @@ from baton.deploy.options import Options
 from baton.deploy.pools import POOL_NAMES
 from baton.deploy.progress import loading_progress
 from baton.deploy.setup import Wiring, WorkerSetup
-from baton.deploy.sizing import context_tokens, share_cores, sparsity_of, with_room_for
+from baton.deploy.shelf import Packer, Shelf
+from baton.deploy.sizing import GPU_ADAPTER_BYTES, context_tokens, share_cores, sparsity_of, with_room_for
 from baton.models.loader import Model, load_model
 from baton.protocol.control import Role
 from baton.protocol.messages import Fingerprint
@@ -33,14 +35,15 @@ from baton.worker.config import WorkerConfig
 @dataclass(frozen=True)
 class Deployment:
     front: Front
-    weights: SharedMemory
+    shelf: Shelf
     workers: list[WorkerSetup]
 
     def describe(self) -> list[str]:
         first, prompter = self.workers[0], self.front.prompter
-        size, dtype = describe_bytes(len(self.weights.bytes)), first.config.fingerprint["dtype"]
+        size, dtype = describe_bytes(len(self.shelf.current.weights.bytes)), first.config.fingerprint["dtype"]
         copies = "one copy for all workers" if first.backend.shares_weights else "a copy in each worker"
         lines = [f"weights: {size} of {dtype}, {copies}; {first.backend.kernels} kernels", *first.backend.caveats()]
+        lines += [f"adapter {name}: {source.path}" for name, source in self.shelf.current.edition.adapters.items()]
         for worker in self.workers:
             spec, pools = worker.config.spec, []
             for kind, count in sorted(worker.config.pool_sizes.items()):
@@ -83,12 +86,16 @@ def prepare(
         return graph, contexts, fitted_pools(graph, backend, list(zip(own_options, contexts, strict=True)), host_share)
 
     served_tokens = max(own.max_model_len or 0 for own in (options, *own_options))
-    model = load_model(
-        model_name,
-        options.weight_type,
-        backend.quantization(options.quantization),
-        revision=options.revision,
+    load = partial(
+        load_model,
+        dtype=options.weight_type,
+        quantization=backend.quantization(options.quantization),
         served_tokens=served_tokens,
+        adapts=options.enable_lora,
+    )
+    model = load(
+        model_name,
+        revision=options.revision,
         before_download=lambda outline: (fit(outline), load_front(outline, options)),
     )
     graph, contexts, pools = fit(model)
@@ -105,6 +112,10 @@ def prepare(
 
         weights, digest = layout.store(model.weights, on_progress)
     front = loading_front.result()
+    adapter_room_bytes = GPU_ADAPTER_BYTES if backend.gpus else math.inf
+    new_layout = partial(backend.layout, graph, threads)
+    packer = Packer(model.graph, model.adapter_sites, partial(load, check_finite=True), new_layout, adapter_room_bytes)
+    shelf = Shelf(packer, (weights, digest), options.adapter_paths)
 
     fingerprint = front.identity | _fingerprint(graph, digest, options.block_size, backend)
     fingerprint["transport"] = "nixl" if options.transport == "nixl" else "shm or tcp"
@@ -131,7 +142,7 @@ def prepare(
         context_tokens=min(contexts[index] for index in decoding),
         cache_tokens=min(workers[index].config.max_length for index in decoding),
     )
-    return Deployment(front._replace(prompter=prompter), weights, workers)
+    return Deployment(front._replace(prompter=prompter), shelf, workers)
 
 
 def worker_config(
@@ -166,4 +177,5 @@ def _fingerprint(graph: Graph, weights_digest: str, page_tokens: int, backend: B
         "dtype": "+".join(sorted({one.encoding.name for one in matrices})),
         **page_fingerprint(page_tokens, graph.page_type, backend.name),
         "weights": weights_digest,
+        **({"enable_lora": "on"} if graph.adapts else {}),
     }

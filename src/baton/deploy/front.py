@@ -1,5 +1,6 @@
 """The side of a model that faces clients: its tokenizer, defaults and limits."""
 
+from random import Random, SystemRandom
 from typing import NamedTuple
 
 import msgspec
@@ -8,8 +9,9 @@ import xxhash
 from baton.backends.state import slot_fingerprint
 from baton.deploy.options import Options
 from baton.deploy.sizing import context_tokens
+from baton.models.config import Config
 from baton.models.hub import find_tokenizer
-from baton.models.loader import Model, tokenizer_of
+from baton.models.loader import Model, sampling_defaults, tokenizer_of
 from baton.protocol.messages import Fingerprint
 from baton.text.constraints import Compiler, Vocabulary
 from baton.text.prompts import Prompter
@@ -38,5 +40,8 @@ def load_front(model: Model, options: Options) -> Front:
         "vocabulary": tokenizer.digest,
         **slot_fingerprint(model.graph.state_bytes),
     }
-    prompter = Prompter(tokenizer, Compiler(vocabulary), width, eos, model.sampling_defaults, context, context)
+    overrides = sampling_defaults(Config(options.override_generation_config or {}, "--override-generation-config"))
+    defaults = (model.sampling_defaults if options.generation_config == "auto" else {}) | overrides
+    seeds = SystemRandom() if options.seed is None else Random(options.seed)
+    prompter = Prompter(tokenizer, Compiler(vocabulary), width, eos, defaults, context, context, seeds)
     return Front(prompter, vocabulary, identity)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import json
+import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +15,7 @@ from baton.backends.encoding import DType
 from baton.backends.state import PageType
 from baton.core.errors import StartupError
 from baton.protocol.control import Role
+from baton.protocol.editions import MAX_ADAPTERS
 from baton.transport.peers import Transport
 
 _DTYPES: dict[str, DType | None] = {
@@ -54,6 +57,8 @@ _CPU_LIMITS, _GPU_LIMITS = StepLimits(64, 128, 32), StepLimits(256, 2048, 128)
 _ROWS_PER_EXPERT, _MOST_CPU_STEP_TOKENS = 128, 2048
 _PAIRING = "workers that differ in it refuse to pair"
 _SERVER = "it applies to the whole server"
+# No worker has a use for these.
+FRONT_OPTIONS = "chat_template", "generation_config", "override_generation_config", "seed", "max_waiting"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +84,22 @@ class Options:
         None, ("native", "torch"), "(default: torch on a GPU, native on a CPU)", shared=_PAIRING
     )
     chat_template: str | None = _option(None, str, "a Jinja chat template, or a file with one", shared=_SERVER)
+    generation_config: str = _option(
+        "auto", ("auto", "vllm"), "vllm ignores the model's defaults for sampling", shared=_SERVER
+    )
+    override_generation_config: Mapping[str, Any] | None = _option(
+        None, dict, "defaults for sampling, such as temperature", shared=_SERVER
+    )
+    seed: int | None = _option(
+        None, int, "gives requests without a seed the same ones in each run", least=0, most=2**64, shared=_SERVER
+    )
+    enable_lora: bool = _option(False, bool, "take LoRA adapters", shared=_PAIRING)
+    lora_modules: Sequence[str] | None = _option(
+        None, list, "adapters to start with, each as NAME=PATH", shared=_SERVER
+    )
+    gpu_memory_utilization: float | None = _option(
+        None, float, "the part of a GPU's free memory to take", least=0.01, most=1, shared=_SERVER
+    )
     threads: int | None = _option(None, int, "threads per worker (default: its share of the cores)", most=1024)
     max_model_len: int | None = _option(
         None, int, "tokens of prompt plus output (default: the model's own; with LongRoPE its short one)", least=2
@@ -108,6 +129,15 @@ class Options:
                 _check(field, value)
         if self.prefill and not self.decode:
             raise StartupError("--prefill needs at least one decode worker: add --decode 1")
+        if self.adapter_paths and not self.enable_lora:
+            raise StartupError("--lora-modules needs --enable-lora")
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        paths = dict(map(_name_and_path, modules := self.lora_modules or ()))
+        if len(paths) < len(modules) or len(paths) > MAX_ADAPTERS:
+            raise StartupError(f"--lora-modules takes up to {MAX_ADAPTERS} adapters, each with a name of its own")
+        return paths
 
     @property
     def weight_type(self) -> DType | None:
@@ -145,7 +175,7 @@ class Options:
         parser = Parser(add_help=False)
         add_options(parser)
         try:
-            changes = vars(parser.parse_args(shlex.split(flags)))
+            changes = vars(parser.parse_args(with_dashes(shlex.split(flags))))
             for field in dataclasses.fields(self):
                 if field.metadata["shared"] and changes.get(field.name, own := getattr(self, field.name)) != own:
                     raise StartupError(f"{_flag(field)} cannot differ by role: {field.metadata['shared']}")
@@ -158,10 +188,23 @@ class Parser(argparse.ArgumentParser):
     """Fails with one line. Flags cannot be shortened, or each new flag could break a script."""
 
     def __init__(self, **settings: Any) -> None:
+        # By each flag, or by the name of a positional argument.
+        self.actions: dict[str, argparse.Action] = {}
+        self.commands: dict[str, Parser] = {}
         super().__init__(allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self.actions.update(dict.fromkeys(action.option_strings or names, action))
+        return action
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
+
+
+def with_dashes(words: Iterable[str]) -> list[str]:
+    """vLLM's users also write flags with underscores."""
+    return [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag[0].replace("_", "-"), word) for word in words]
 
 
 def add_options(parser: argparse.ArgumentParser, wanted: Callable[[str], bool] = bool) -> None:
@@ -173,8 +216,11 @@ def add_options(parser: argparse.ArgumentParser, wanted: Callable[[str], bool] =
             settings = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, tuple):
             settings = {"choices": kind}
+        elif kind is list:
+            settings = {"nargs": "+", "metavar": "NAME=PATH"}
         else:
-            settings = {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+            reader = {int: _count, dict: _json_object}.get(kind, kind)
+            settings = {"type": reader, "metavar": {int: "N", float: "X", str: "TEXT", dict: "JSON"}[kind]}
         text += "" if field.default in (None, "") else f" (default: {field.default})"
         parser.add_argument(_flag(field), default=argparse.SUPPRESS, help=text, **settings)
 
@@ -192,6 +238,34 @@ def as_flags(values: dict[str, Any]) -> list[str]:
     return words
 
 
+def _count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    try:
+        unit = {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}.get(text[-1:])
+        return round(float(text[:-1]) * unit) if unit else int(text)
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"invalid int value: {text!r}") from None
+
+
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
+def _name_and_path(module: object) -> tuple[str, str]:
+    """vLLM also takes each as a JSON object."""
+    try:
+        fields = json.loads(text) if (text := str(module)).startswith("{") else None
+        name, path = (fields["name"], fields["path"]) if fields else text.split("=", 1)
+        if name.isprintable() and name and path.strip():
+            return name, path
+    except (ValueError, KeyError, AttributeError):
+        pass
+    raise StartupError(f"--lora-modules takes NAME=PATH, not {module!r}")
+
+
 def _flag(field: dataclasses.Field[Any]) -> str:
     return "--" + field.name.replace("_", "-")
 
@@ -201,7 +275,7 @@ def _check(field: dataclasses.Field[Any], value: Any) -> None:
     if isinstance(kind, tuple):
         if value not in kind:
             raise StartupError(f"{_flag(field)} must be one of {', '.join(kind)}, not {value!r}")
-    elif type(value) is not kind and not (kind is float and type(value) is int):
+    elif type(value) is not kind and (kind, type(value)) not in ((float, int), (list, tuple)):
         raise StartupError(f"{_flag(field)} must be of type {kind.__name__}, not {value!r}")
     elif kind in (int, float) and not least <= value <= most:
         bound = f"at most {most}" if value > most else f"at least {least}"

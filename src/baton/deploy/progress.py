@@ -1,9 +1,9 @@
-"""Shows how far the weights have loaded, once that has taken long enough for anyone to wonder."""
+"""Shows how far a job has got, once that has taken long enough for anyone to wonder."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from baton.core.sizes import describe_bytes
 
@@ -13,29 +13,35 @@ _LINE_S, _LINE_SHARE = 5.0, 0.05
 _logger = logging.getLogger("baton")
 
 
+def loading_progress(total_bytes: int) -> AbstractContextManager[Callable[[int], None]]:
+    return progress("loading the weights", total_bytes, describe_bytes)
+
+
 @contextmanager
-def loading_progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and otherwise lines in the log. What it gives is to be told the bytes that are done."""
+def progress(what: str, total: int, describe: Callable[[int], str]) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and otherwise lines in the log. What it gives is to be told how much is done."""
     # Not at the top, or every worker would import them.
     from rich.console import Console
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
-    task = bar.add_task(f"loading {describe_bytes(total_bytes)} of weights", total=total_bytes)
-    due_s, due_bytes = time.monotonic() + _QUIET_S, 0.0
+    task = bar.add_task(what, total=total)
+    due_s, due = time.monotonic() + _QUIET_S, 0.0
 
-    def show(done_bytes: int) -> None:
-        nonlocal due_s, due_bytes
-        if (now := time.monotonic()) < due_s or done_bytes < due_bytes:
+    def show(done: int) -> None:
+        nonlocal due_s, due
+        if (now := time.monotonic()) < due_s or done < due:
             return
+        line = f"{what}: {describe(done)} of {describe(total)}"
         if bar.console.is_interactive:
             bar.start()
-            bar.update(task, completed=done_bytes, refresh=True)
+            bar.update(task, description=line, completed=done, refresh=True)
             due_s = now + _REDRAW_S
         else:
-            sizes = f"{describe_bytes(done_bytes)} of {describe_bytes(total_bytes)}"
-            _logger.info("loading the weights: %s (%d%%)", sizes, 100 * done_bytes // total_bytes)
-            due_s, due_bytes = now + _LINE_S, done_bytes + _LINE_SHARE * total_bytes
+            line += f" ({100 * done // total}%)"
+            # A program that has set up no logging would drop the line.
+            _logger.info(line) if _logger.hasHandlers() else bar.console.out(line, highlight=False)
+            due_s, due = now + _LINE_S, done + _LINE_SHARE * total
 
     try:
         yield show

@@ -41,6 +41,8 @@ class Memory(NamedTuple):
 HOST_MEMORY = Memory(False, 128 << 20, 0.5)
 # CUDA's context, the activations of a large step, and sampling's scratch.
 GPU_MEMORY = Memory(True, 2 << 30, 0.9)
+# What --enable-lora keeps of a GPU for each worker.
+GPU_ADAPTER_BYTES = 2 << 30
 
 
 class CoreShare(NamedTuple):
@@ -69,7 +71,11 @@ def cpu_step_bytes(graph: Graph, options: Options) -> int:
 def gpu_model_bytes(graph: Graph, options: Options) -> int:
     """A worker's copy of the weights, and the activations of its largest step."""
     backend, step_tokens = TorchBackend("triton"), options.limits(on_gpu=True).max_num_batched_tokens
-    return backend.layout(graph).total_bytes + backend.activation_bytes(graph, step_tokens)
+    return (
+        backend.layout(graph).total_bytes
+        + backend.activation_bytes(graph, step_tokens)
+        + graph.adapts * GPU_ADAPTER_BYTES
+    )
 
 
 def with_roomy_gpus(backend: AnyBackend, graph: Graph) -> AnyBackend:
@@ -104,11 +110,12 @@ def size_all_pools(
     pools: list[dict[Kind, int]] = [{}] * len(demands)
     # The host's other workers take the GPUs that these leave, and share these only when there are too few.
     share = min(1, host_share * gpus / min(gpus, len(demands)))
-    memory = GPU_MEMORY._replace(cache_share=GPU_MEMORY.cache_share * share)
+    asked_share = demands[0][0].gpu_memory_utilization
+    memory = GPU_MEMORY._replace(cache_share=(1 if asked_share else GPU_MEMORY.cache_share) * share)
     for turn, gpu in enumerate(backend.gpus[: len(demands)]):
         sharing = demands[turn::gpus]
         model_bytes = sum(gpu_model_bytes(graph, options) for options, _ in sharing)
-        pools[turn::gpus] = size_pools(spec, sharing, model_bytes, gpu.free_bytes, memory)
+        pools[turn::gpus] = size_pools(spec, sharing, model_bytes, int(gpu.free_bytes * (asked_share or 1)), memory)
     return pools
 
 

@@ -13,9 +13,10 @@ from baton.core.errors import InvalidRequestError, OverloadedError, UnavailableE
 from baton.core.request import Request, Update
 from baton.deploy.front import Front
 from baton.deploy.options import Options
+from baton.engine.steering import Steering
 from baton.engine.tickets import Tickets
-from baton.protocol.control import Goodbye, Join, Report, Role, ToWorker
-from baton.router.actions import Expel, Moved, RouterAction, Tell
+from baton.protocol.control import Join, News, Role, ToWorker
+from baton.router.actions import Changed, Expel, Moved, RouterAction, Tell
 from baton.router.records import Loan, Member
 from baton.router.router import TICK_S, Router
 from baton.telemetry.ledger import Ledger
@@ -35,6 +36,7 @@ class RouterEngine:
         self.prompter = front.prompter
         self.closing = asyncio.Event()
         self._router = Router(options.max_waiting, front.identity, source)
+        self.steering = Steering(self._router, self._carry_out)
         self._max_waiting = options.max_waiting
         self._most_rows = 0
         self._metrics = Metrics(model_name, self._router)
@@ -49,6 +51,11 @@ class RouterEngine:
     @property
     def accepting(self) -> bool:
         return not self.closing.is_set()
+
+    @property
+    def rows(self) -> int:
+        """The most requests that have been able to run at once."""
+        return self._most_rows
 
     async def __aenter__(self) -> Self:
         raise NotImplementedError
@@ -90,6 +97,7 @@ class RouterEngine:
     def abort_requests(self) -> None:
         """Ends every request with an error, and takes no more."""
         self.closing.set()
+        self.steering.close()
         listeners, self._listeners = self._listeners, {}
         for request_id, listener in listeners.items():
             listener(Update(request_id, [], 0, "error", "the engine shut down before the reply was finished"))
@@ -122,7 +130,15 @@ class RouterEngine:
     def status(self) -> dict[str, Any]:
         hardware = {member.hello.hardware for member in self._router.members.values()}
         same_answer = len(hardware) <= 1 and "torch" not in hardware
-        return {"requests": len(self._router.jobs), "same_answer": same_answer, "workers": self._worker_statuses()}
+        edition = self.steering.edition
+        return {
+            "requests": len(self._router.jobs),
+            "same_answer": same_answer,
+            "paused": self.steering.paused,
+            "weights": edition.weights,
+            "adapters": edition.adapters,
+            "workers": self._worker_statuses(),
+        }
 
     def load(self) -> int:
         return len(self._router.jobs)
@@ -146,6 +162,8 @@ class RouterEngine:
         status, state = member.status, "ready" if member.responsive else "stuck"
         if member.draining and member.responsive:
             state = "draining" if member.jobs or status.running or status.waiting else "drained"
+        if member.edition != self._router.editions.current and member.responsive:
+            state = "stale" if member.lacks == self._router.editions.current else "updating"
         return {
             "id": member.id,
             "role": member.role,
@@ -165,7 +183,7 @@ class RouterEngine:
         self._carry_out(self._router.join(join))
         self._most_rows = max(self._most_rows, self._router.decode_rows)
 
-    def _report(self, worker: str, report: Report | Goodbye) -> None:
+    def _report(self, worker: str, report: News) -> None:
         self._carry_out(self._router.report(worker, report))
 
     def _leave(self, worker: str, fault: str | None) -> None:
@@ -189,8 +207,11 @@ class RouterEngine:
                     self._tell(worker, message)
                 case Expel(worker, reason):
                     self._expel(worker, reason)
+                case Changed():
+                    self.steering.changed(action)
                 case _:
                     assert_never(action)
+        self.steering.check_pauses()
         if self._router.needs_ticks and not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(TICK_S, self._tick)

@@ -12,7 +12,7 @@ from baton.deploy.options import Options
 from baton.engine.base import RouterEngine
 from baton.models.hub import describe_model
 from baton.models.loader import load_model
-from baton.protocol.control import Goodbye, Join, JoinReply, Report, Role, ToWorker
+from baton.protocol.control import Join, JoinReply, News, Role, ToWorker
 from baton.transport.frames import Link, receive_frame, send_frame
 from baton.transport.handshake import RefusedError, shake_hands
 from baton.transport.joining import JOIN_DEADLINE_S
@@ -73,7 +73,7 @@ class ClusterEngine(RouterEngine):
 
     async def _keep(self, join: Join, sock: socket.socket, host: str) -> None:
         worker = join.worker
-        link = self._links[worker] = Link(Report | Goodbye, partial(self._report, worker))
+        link = self._links[worker] = Link(News, partial(self._report, worker))
         link.send(JoinReply())
         self._join(join)
         self._fit_limit()

@@ -8,8 +8,9 @@ from baton.deploy.deployment import prepare
 from baton.deploy.options import Options
 from baton.deploy.setup import Wiring
 from baton.engine.base import RouterEngine
+from baton.node.staging import Stager
 from baton.node.supervisor import Supervisor, early_processes
-from baton.protocol.control import Counters, Duty, Hello, Join, PoolStatus, Report, ToWorker
+from baton.protocol.control import Counters, Duty, Hello, Join, PoolStatus, Report, Staged, ToWorker
 
 
 class LocalEngine(RouterEngine):
@@ -22,9 +23,10 @@ class LocalEngine(RouterEngine):
         self._supervisors: dict[str, Supervisor] = {}
 
     async def __aenter__(self) -> Self:
+        stager = Stager(self._deployment.shelf)
         for setup, process in zip(self._deployment.workers, self._processes, strict=True):
             on_message, on_gone = partial(self._from_worker, setup.id), partial(self._leave, setup.id)
-            self._supervisors[setup.id] = Supervisor(setup, self._deployment.weights.fd, process, on_message, on_gone)
+            self._supervisors[setup.id] = Supervisor(setup, stager, process, on_message, on_gone)
             self._tasks.spawn(self._supervisors[setup.id].run())
         try:
             await asyncio.gather(*(supervisor.first_boot for supervisor in self._supervisors.values()))
@@ -36,7 +38,7 @@ class LocalEngine(RouterEngine):
 
     async def __aexit__(self, *_: object) -> None:
         await super().__aexit__()
-        self._deployment.weights.release()
+        self._deployment.shelf.release()
 
     def describe(self) -> list[str]:
         return self._deployment.describe()
@@ -72,7 +74,7 @@ class LocalEngine(RouterEngine):
     def _expel(self, worker: str, reason: str) -> None:
         self._supervisors[worker].expel(reason)
 
-    def _from_worker(self, worker: str, message: Hello | Report) -> None:
+    def _from_worker(self, worker: str, message: Hello | Report | Staged) -> None:
         if isinstance(message, Hello):
             self._join(Join(worker, Duty(self._supervisors[worker].setup.role), message.peer.name, message))
         else:

@@ -68,7 +68,9 @@ class RayEngine(ClusterEngine):
         super().__init__(model, decoding, wiring.secret, model_name)
         # Each node finds the model by itself, and may have another working folder.
         self._model = from_anywhere(model)
-        self._options = dataclasses.replace(options, tokenizer=options.tokenizer and from_anywhere(options.tokenizer))
+        adapters = [f"{name}={from_anywhere(path)}" for name, path in options.adapter_paths.items()]
+        tokenizer = options.tokenizer and from_anywhere(options.tokenizer)
+        self._options = dataclasses.replace(options, tokenizer=tokenizer, lora_modules=adapters or None)
         self._wiring = wiring
         self._actors: dict[str, Any] = {}
         self._needs: list[str] = []

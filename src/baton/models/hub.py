@@ -11,7 +11,13 @@ from typing import NamedTuple
 from baton.core.errors import StartupError
 from baton.models.checkpoints.gguf.files import choose_parts, has_only_gguf, is_gguf, names_in, read_parts
 from baton.models.checkpoints.gguf.header import Header
-from baton.models.checkpoints.safetensors_files import ADAPTER_FILE, adapter_error, no_safetensors, weight_files
+from baton.models.checkpoints.safetensors_files import (
+    ADAPTER_FILE,
+    ADAPTER_WEIGHTS_FILE,
+    adapter_error,
+    no_safetensors,
+    weight_files,
+)
 
 # As a browser shows it, or as Ollama takes it.
 _HUB_LINK = re.compile(
@@ -50,6 +56,23 @@ def find_model(
 def find_tokenizer(name: str, revision: str | None = None) -> Path | Header:
     """Some repositories hold a tokenizer and no model."""
     return _find(name, revision, _Checks(), False, "tokenizer_config.json")
+
+
+def find_adapter(name: str) -> Path:
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return Path(path)
+    if os.path.exists(path) or name.startswith(("/", ".", "~")) or name.count("/") != 1:
+        raise StartupError(f"there is no folder {name!r}; give the one that holds {ADAPTER_FILE}, or a name on the hub")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        if not isinstance(config := try_to_load_from_cache(name, ADAPTER_FILE), str):
+            config = hf_hub_download(name, ADAPTER_FILE)
+        if not Path(config).with_name(ADAPTER_WEIGHTS_FILE).exists():
+            hf_hub_download(name, ADAPTER_WEIGHTS_FILE, revision=Path(config).parent.name)
+    except Exception as error:
+        raise _explain(name, None, error) from error
+    return Path(config).parent
 
 
 def from_anywhere(model: str) -> str:

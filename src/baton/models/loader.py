@@ -14,7 +14,7 @@ from baton.backends.graph import Graph, Op
 from baton.backends.weight import Weight
 from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
-from baton.models.blocks.base import ModelBlocks
+from baton.models.blocks.base import AdapterSite, ModelBlocks
 from baton.models.checkpoints.checkpoint import Checkpoint, Outline
 from baton.models.checkpoints.gguf.header import Header
 from baton.models.checkpoints.gguf.tensors import Gguf
@@ -34,7 +34,8 @@ class Model:
     # A checkpoint's folder, or the header of a GGUF model.
     source: Path | Header
     graph: Graph
-    # The body that can be known without weights. A quantized checkpoint's tensors may split a product or add ops.
+    # The body that can be known without weights. A quantized checkpoint's tensors may split a product or add ops,
+    # and so do adapters.
     plain_body: list[Op]
     # The values of `graph.weights`, in the same order.
     weights: list[Weight]
@@ -43,6 +44,8 @@ class Model:
     eos_token_ids: frozenset[int]
     # The fields of `SamplingParams` that the model's authors chose.
     sampling_defaults: dict[str, Any]
+    # By the numbers that the graph gives them. None if it takes no adapters.
+    adapter_sites: list[AdapterSite] | None
 
 
 def load_model(
@@ -53,6 +56,8 @@ def load_model(
     weights: bool = True,
     revision: str | None = None,
     served_tokens: int | None = None,
+    adapts: bool = False,
+    check_finite: bool = False,
     before_download: Callable[[Model], object] = bool,
 ) -> Model:
     """Without `weights`, none are downloaded or looked for. `served_tokens` is the context that was asked for.
@@ -60,7 +65,7 @@ def load_model(
     If weights have to be downloaded, `before_download` gets the model as its config tells it, and may raise.
     """
 
-    build = partial(_build, quantization=quantization, served_tokens=served_tokens)
+    build = partial(_build, quantization=quantization, served_tokens=served_tokens, adapts=adapts)
 
     def check_weights(folder: Path, file_bytes: int) -> None:
         model = build(folder, dtype, outline=True)
@@ -77,7 +82,7 @@ def load_model(
         weights=weights,
         revision=revision,
     )
-    model = build(source, dtype, outline=not weights)
+    model = build(source, dtype, outline=not weights, check_finite=check_finite)
     if quantization and not any(one.encoding in QUANTIZATIONS[quantization] for one in model.graph.weights):
         _logger.warning("--quantization changes nothing, because the matrices of %s are quantized already", name)
     return model
@@ -93,7 +98,9 @@ def _build(
     dtype: DType | None,
     quantization: str | None,
     served_tokens: int | None,
+    adapts: bool,
     outline: bool = False,
+    check_finite: bool = False,
 ) -> Model:
     checkpoint: Checkpoint
     if isinstance(source, Header):
@@ -101,20 +108,25 @@ def _build(
         config, family = checkpoint.config, family_of(checkpoint.config)
     else:
         family = family_of(config := read_config(source))
-        checkpoint = Outline(config) if outline else Safetensors(source, config)
+        checkpoint = Outline(config) if outline else Safetensors(source, config, check_finite)
         path = source / "generation_config.json"
         generation = Config(read_json(path) if path.exists() else {}, str(path))
     builder = GraphBuilder(dtype, quantization)
-    blocks = ModelBlocks(checkpoint, builder, served_tokens)
+    blocks = ModelBlocks(checkpoint, builder, served_tokens, adapts=adapts)
     graph = plain = builder.finish(family(blocks))
     if quantization_of(config):
         unquantized = ModelBlocks(Outline(config, quantized=False), GraphBuilder(), served_tokens)
         plain = unquantized.graph.finish(family(unquantized))
+    elif adapts:
+        unadapted = ModelBlocks(checkpoint, GraphBuilder(dtype, quantization), served_tokens)
+        plain = unadapted.graph.finish(family(unadapted))
     if isinstance(checkpoint, Gguf):
         checkpoint.refuse_unread()
     eos_token_ids = _eos_token_ids(config) | _eos_token_ids(blocks.config) | _eos_token_ids(generation)
-    defaults = _sampling_defaults(generation)
-    return Model(source, graph, plain.body, builder.weights, blocks.max_length, eos_token_ids, defaults)
+    defaults = sampling_defaults(generation)
+    return Model(
+        source, graph, plain.body, builder.weights, blocks.max_length, eos_token_ids, defaults, blocks.adapter_sites
+    )
 
 
 def _eos_token_ids(config: Config) -> frozenset[int]:
@@ -124,7 +136,7 @@ def _eos_token_ids(config: Config) -> frozenset[int]:
     return frozenset() if token is None else frozenset([token])
 
 
-def _sampling_defaults(generation: Config) -> dict[str, Any]:
+def sampling_defaults(generation: Config) -> dict[str, Any]:
     chosen = {
         "temperature": generation.optional("temperature", float),
         "top_p": generation.optional("top_p", float),

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn, assert_never
@@ -22,6 +23,7 @@ from msgspec.structs import replace
 from baton.backends.memory import SharedMemory
 from baton.core.step import Constraint, StepPlan, StepResult
 from baton.deploy.setup import WorkerSetup
+from baton.node.borrowing import Borrowed
 from baton.node.executors import start_executor
 from baton.node.hide_torch import hide_torch
 from baton.protocol.control import Goodbye, Hello, Report, ToWorker
@@ -30,13 +32,14 @@ from baton.runner.steps import run_steps
 from baton.telemetry.logs import configure_log, note, warn
 from baton.text.constraints import Compiler, deep_stacks
 from baton.text.restrictions import start_constraint
-from baton.transport.frames import Link, frame, receive_fds, receive_frame
+from baton.transport.frames import Link, frame, receive_frame
 from baton.transport.peers import Peers
 from baton.worker.actions import (
     Action,
     CompileGrammar,
     Exit,
     InterruptStep,
+    LoadEdition,
     Note,
     RunStep,
     StartCopy,
@@ -54,10 +57,14 @@ _logger = logging.getLogger("baton")
 class WorkerProcess:
     """The logic runs on the event loop. Steps run on a thread of their own, so no message waits for one."""
 
-    def __init__(self, setup: WorkerSetup, weights: SharedMemory) -> None:
+    def __init__(self, setup: WorkerSetup, borrowed: Borrowed) -> None:
         name, wiring = f"{setup.id}#{secrets.token_hex(4)}", setup.wiring
         self._loop = asyncio.get_running_loop()
+        self._borrowed = borrowed
+        weights, adapters = borrowed.take(setup.config.edition)
+        assert weights
         self._executor, pools = start_executor(setup, weights)
+        self._executor.set_adapters(adapters)
         self._peers = Peers(
             name,
             wiring.secret,
@@ -76,7 +83,7 @@ class WorkerProcess:
         self._compiler.index_vocabulary()
         self._compiling: dict[str, Future[Constraint]] = {}
         self._copies: dict[str, asyncio.Task[None]] = {}
-        self._plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
+        self._plans: queue.SimpleQueue[StepPlan | Callable[[], None]] = queue.SimpleQueue()
         self._kernels = setup.backend.kernels
         self._ticking = False
 
@@ -121,6 +128,8 @@ class WorkerProcess:
                 self._plans.put(plan)
             case InterruptStep():
                 self._executor.interrupted = True
+            case LoadEdition(edition):
+                self._plans.put(partial(self._load, *self._borrowed.take(edition)))
             case CompileGrammar(attempt, request):
                 compiling = self._compiling[attempt] = start_constraint(self._compiler, request)
                 compiling.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._grammar_done, attempt))
@@ -157,8 +166,21 @@ class WorkerProcess:
 
     def _run_steps(self) -> None:
         run_steps(
-            self._executor, self._plans.get, lambda outcome: self._loop.call_soon_threadsafe(self._step_ended, outcome)
+            self._executor, self._next_plan, lambda outcome: self._loop.call_soon_threadsafe(self._step_ended, outcome)
         )
+
+    def _next_plan(self) -> StepPlan:
+        while callable(work := self._plans.get()):
+            work()
+        return work
+
+    def _load(self, weights: SharedMemory | None, adapters: dict[str, SharedMemory]) -> None:
+        try:
+            if weights:
+                self._executor.replace_weights(weights)
+            self._executor.set_adapters(adapters)
+        except Exception as error:
+            self._carry_out(Exit(f"it could not take the new weights or adapters: {error}"))
 
     def _step_ended(self, outcome: StepResult | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -174,8 +196,7 @@ class WorkerProcess:
         self._handle(self._worker.step_failed, cause)
 
 
-async def _run(sock: socket.socket) -> None:
-    (weights_fd,) = await receive_fds(sock, 1)
+async def _run(sock: socket.socket, borrowed: Borrowed) -> None:
     setup: WorkerSetup = await receive_frame(sock, WorkerSetup)
     configure_log(setup.wiring.log_format, setup.wiring.log_requests, setup.id)
     if not setup.backend.uses_torch:
@@ -185,7 +206,7 @@ async def _run(sock: socket.socket) -> None:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, setup.cpus)
     try:
-        process = WorkerProcess(setup, SharedMemory(weights_fd, writable=False))
+        process = WorkerProcess(setup, borrowed)
     except Exception as error:
         sock.sendall(frame(Goodbye(" ".join(f"{type(error).__name__}: {error}".split())[:500])))
         return
@@ -198,10 +219,11 @@ async def _run(sock: socket.socket) -> None:
 def main() -> None:
     # A closed link ends a worker too, but not one that is frozen.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    sock = socket.socket(fileno=int(sys.argv[1]))
+    sock, borrower = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
     sock.setblocking(False)
+    borrower.setblocking(False)
     with contextlib.suppress(ConnectionError):
-        uvloop.run(_run(sock))
+        uvloop.run(_run(sock, Borrowed(borrower)))
 
 
 if __name__ == "__main__":

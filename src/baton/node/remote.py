@@ -13,8 +13,9 @@ from baton.deploy.deployment import prepare
 from baton.deploy.options import Options
 from baton.deploy.setup import Wiring
 from baton.models.hub import describe_model
+from baton.node.staging import Stager
 from baton.node.supervisor import Supervisor, early_processes
-from baton.protocol.control import Goodbye, Join, Report, Role, ToWorker
+from baton.protocol.control import Goodbye, Join, Report, Role, Staged, ToWorker
 from baton.transport.frames import Link
 from baton.transport.handshake import RefusedError
 from baton.transport.joining import RouterAddress, ask_to_join, reach_router
@@ -45,7 +46,7 @@ class RemoteWorker:
         (setup,), liaison = self.deployment.workers, self._liaison
         self._supervisor = Supervisor(
             setup,
-            self.deployment.weights.fd,
+            Stager(self.deployment.shelf),
             self._process,
             on_message=lambda message: self._carry_out(liaison.from_process(message)),
             on_gone=lambda fault: self._carry_out(liaison.process_gone(fault)),
@@ -85,7 +86,7 @@ class RemoteWorker:
     def _carry_out(self, actions: list[LiaisonAction]) -> None:
         for action in actions:
             match action:
-                case Report() | Goodbye():
+                case Report() | Staged() | Goodbye():
                     self._link.send(action)
                 case TellProcess(message):
                     self._supervisor.send(message)

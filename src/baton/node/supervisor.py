@@ -11,9 +11,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from baton.core.errors import StartupError
 from baton.deploy.setup import WorkerSetup
-from baton.protocol.control import Goodbye, Hello, Report, ToRouter, ToWorker
+from baton.deploy.shelf import Stock
+from baton.node.staging import Stager
+from baton.protocol.control import Adopt, Goodbye, Greet, Hello, Report, Stage, Staged, ToRouter, ToWorker
 from baton.transport.frames import Link
 
 # On a GPU, a first start compiles the kernels.
@@ -28,22 +32,33 @@ class Process:
     """Starts at once and then waits for its setup, so that it can import while the model loads."""
 
     def __init__(self) -> None:
-        self.sock, theirs = socket.socketpair()
+        # Messages go over the first. The second lends memory, which a stream of messages cannot carry.
+        (self.sock, theirs), (self._lender, borrower) = (
+            socket.socketpair(),
+            socket.socketpair(type=socket.SOCK_SEQPACKET),
+        )
+        self._lender.setblocking(False)
+        fds = [theirs.fileno(), borrower.fileno()]
         # Workers find what this process finds. They use none of the BLAS threads that numpy would start.
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-P", "-m", "baton.node.process", str(theirs.fileno())]
-        with theirs:
+        command = [sys.executable, "-P", "-m", "baton.node.process", *map(str, fds)]
+        with theirs, borrower:
             # In a session of its own, so that Ctrl-C reaches only the server, which then stops it in good order.
             self._popen = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment, start_new_session=True
+                command, stdin=subprocess.DEVNULL, pass_fds=fds, env=environment, start_new_session=True
             )
         self.pid = self._popen.pid
+
+    def lend(self, stock: Stock) -> None:
+        """Before the message that tells it to take this edition."""
+        socket.send_fds(self._lender, [b"."], [memory.fd for memory in (stock.weights, *stock.adapters)])
 
     def end(self) -> str:
         """Kills it if it still lives, and says how it ended."""
         self._popen.kill()
         code = self._popen.wait()
         self.sock.close()
+        self._lender.close()
         return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"exit status {code}"
 
 
@@ -63,9 +78,9 @@ class Supervisor:
     def __init__(
         self,
         setup: WorkerSetup,
-        weights_fd: int,
+        stager: Stager,
         process: Process,
-        on_message: Callable[[Hello | Report], object],
+        on_message: Callable[[Hello | Report | Staged], object],
         on_gone: Callable[[str | None], object],
     ) -> None:
         """`on_gone` gets the fault, or None if the worker left in good order."""
@@ -73,7 +88,9 @@ class Supervisor:
         self.process: Process | None = process
         self.restarts = 0
         self.first_boot: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._weights_fd = weights_fd
+        self._stager = stager
+        self._staging: asyncio.Task[None] | None = None
+        self._staged: Stock | None = None
         self._on_message, self._on_gone = on_message, on_gone
         self._link = Link(ToRouter, self._receive)
         self._boot_deadline_s = _CPU_BOOT_DEADLINE_S if setup.device == "cpu" else _GPU_BOOT_DEADLINE_S
@@ -81,6 +98,13 @@ class Supervisor:
         self._parting_words: str | None = None
 
     def send(self, message: ToWorker) -> None:
+        if isinstance(message, Stage | Greet):
+            self._drop_staged()
+        if isinstance(message, Stage):
+            self._staging = asyncio.create_task(self._stage(message))
+            return
+        if isinstance(message, Adopt):
+            self._adopt()
         self._link.send(message)
 
     def expel(self, reason: str) -> None:
@@ -103,6 +127,29 @@ class Supervisor:
             backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
             self.restarts += 1
 
+    async def _stage(self, stage: Stage) -> None:
+        outcome = await self._stager.stage(stage.edition)
+        if isinstance(outcome, str):
+            self._on_message(Staged(stage.ask, error=outcome))
+        else:
+            self._staged = outcome
+            self._on_message(Staged(stage.ask, outcome.edition))
+
+    def _adopt(self) -> None:
+        """If the process has ended since it was staged, so has its membership."""
+        if self.process and self._staged:
+            self._stager.shelf.current = self._staged
+            try:
+                self.process.lend(self._staged)
+            except OSError:
+                self._link.close()
+        self._drop_staged()
+
+    def _drop_staged(self) -> None:
+        if self._staging:
+            self._staging.cancel()
+        self._staging = self._staged = None
+
     async def _live_once(self) -> str:
         try:
             process = self.process = self.process or Process()
@@ -113,14 +160,16 @@ class Supervisor:
         deadline = asyncio.get_running_loop().call_later(self._boot_deadline_s, self._check_boot)
         try:
             with contextlib.suppress(OSError):
-                socket.send_fds(process.sock, [b"."], [self._weights_fd])
-                link.send(self.setup)
+                shelf = self._stager.shelf
+                process.lend(shelf.current)
+                link.send(replace(self.setup, config=self.setup.config.with_edition(shelf.current.edition)))
                 await link.attach(socket.socket(fileno=process.sock.detach()))
                 await link.closed.wait()
             self._on_gone(None if self._parting_words else f"{self.setup.id} died")
         finally:
             deadline.cancel()
             link.close()
+            self._drop_staged()
             self.process = None
             ending = await asyncio.to_thread(process.end)
         return self._parting_words or ending

@@ -7,6 +7,7 @@ from msgspec import Struct
 from baton.core.keys import Key
 from baton.core.request import FinishReason, Request, Token
 from baton.core.state import Kind
+from baton.protocol.editions import Edition
 from baton.protocol.messages import Fingerprint, Peer
 
 Role = Literal["prefill", "decode", "both"]
@@ -47,6 +48,8 @@ class WorkerStatus(Struct, frozen=True):
     leases: int = 0
     # How it last read the pages of each sender, by name.
     transports: dict[str, str] = {}
+    # The number of the one that it computes with.
+    edition: int = 0
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -115,6 +118,26 @@ class Greet(_Control, frozen=True):
     """The router is gone. Drop all its requests, keep the cache, and answer with a hello for the next one."""
 
 
+class Stage(_Control, frozen=True):
+    """For the worker's parent: read this edition and keep it ready, in place of any other. Answered by `Staged`."""
+
+    ask: int
+    edition: Edition
+
+
+class Adopt(_Control, frozen=True):
+    """Compute with the edition that was last staged. No request is left that needs the one before."""
+
+    edition: Edition
+
+
+class Staged(_Control, frozen=True):
+    ask: int
+    # With every digest.
+    edition: Edition = Edition()
+    error: str = ""
+
+
 class Hello(_Control, frozen=True):
     peer: Peer
     fingerprint: Fingerprint
@@ -128,6 +151,7 @@ class Hello(_Control, frozen=True):
     hardware: str = ""
     pid: int = 0
     kernels: str = ""
+    edition: Edition = Edition()
 
 
 class Report(_Control, frozen=True):
@@ -161,5 +185,7 @@ class JoinReply(Struct, frozen=True):
     may_retry: bool = False
 
 
-ToWorker = Submit | Senders | Duty | Cancel | Ping | Greet
+ToWorker = Submit | Senders | Duty | Cancel | Ping | Greet | Stage | Adopt
+# What a member sends.
+News = Report | Staged | Goodbye
 ToRouter = Hello | Report | Goodbye

@@ -37,6 +37,8 @@ class Prefill(_Message, frozen=True):
     receiver_hit: int = 0
     cache_salt: bytes = b""
     task_tokens: int = 0
+    # Its digest.
+    adapter: str = ""
 
 
 class Renew(_Message, frozen=True):

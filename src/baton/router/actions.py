@@ -28,4 +28,10 @@ class Moved(NamedTuple):
     sender: str = ""
 
 
-RouterAction = Tell | Update | Expel | Moved
+class Changed(NamedTuple):
+    """The change that was asked for is in force on every worker that serves, or else on none."""
+
+    error: str = ""
+
+
+RouterAction = Tell | Update | Expel | Moved | Changed

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
-from baton.protocol.control import Join, JoinReply, Ping, Role, Senders
+from baton.protocol.control import Hello, Join, JoinReply, Ping, Role, Senders
 from baton.protocol.messages import Fingerprint, mismatch
 from baton.router.actions import RouterAction, Tell
+from baton.router.editions import Editions
 from baton.router.records import Member
 
 
@@ -12,22 +13,26 @@ class Membership:
     def __init__(self, identity: Fingerprint, model: str) -> None:
         """`identity` is the part of a worker's fingerprint that the router knows from its own copy of `model`."""
         self.members: dict[str, Member] = {}
+        self.editions = Editions(self.members)
         # What an operator has asked for outlasts a worker's restart.
         self.asked_roles: dict[str, Role] = {}
         self._asked_draining: dict[str, bool] = {}
         self._identity, self._model = identity, model
         self._fingerprint: Fingerprint = {}
 
-    def objection(self, theirs: Fingerprint, *, has_requests: bool) -> str | None:
+    def objection(self, hello: Hello, *, has_requests: bool) -> str | None:
         """Other weights may come in once no worker and no request is left that they would disagree with."""
-        return mismatch(self._fingerprint, theirs) if self._fingerprint and (self.members or has_requests) else None
+        if not (self._fingerprint and (self.members or has_requests or self.editions.change)):
+            return None
+        passed_over = {"weights": ""} if self.editions.would_replace_weights(hello.edition) else {}
+        return mismatch(self._fingerprint | passed_over, hello.fingerprint | passed_over)
 
     def judge(self, join: Join, *, has_requests: bool) -> JoinReply:
         theirs = join.hello.fingerprint
         if differing := [name for name, ours in self._identity.items() if theirs.get(name) != ours]:
             advice = "give both the same model, with the same version of Baton"
             return JoinReply(f"the router's model, {self._model}, has another {' and '.join(differing)}; {advice}")
-        if problem := self.objection(theirs, has_requests=has_requests):
+        if problem := self.objection(join.hello, has_requests=has_requests):
             return JoinReply(f"{problem}; the router's model is {self._model}")
         if (namesake := self.members.get(join.worker)) and namesake.incarnation != join.incarnation:
             return JoinReply(f"another worker is called {join.worker}", may_retry=True)
@@ -36,8 +41,9 @@ class Membership:
     def add(self, join: Join) -> Tell:
         worker, hello, keys = join.worker, replace(join.hello, cached_keys=[]), set(join.hello.cached_keys)
         self._fingerprint = hello.fingerprint
-        self.members[worker] = Member(worker, join.incarnation, join.duty.role, hello, hello.status, keys)
-        self.members[worker].draining = join.duty.draining
+        self.editions.welcome(hello.edition)
+        member = self.members[worker] = Member(worker, join.incarnation, join.duty.role, hello, hello.status, keys)
+        member.draining, member.edition, member.asked = join.duty.draining, hello.edition, hello.edition
         return self.change_duty(worker, None, None)
 
     def change_duty(self, worker: str, role: Role | None, draining: bool | None) -> Tell:
@@ -62,5 +68,6 @@ class Membership:
 
     def announce_senders(self) -> list[RouterAction]:
         members = self.members.values()
-        senders = {one.id: one.as_sender for one in members if one.role == "prefill" and not one.draining}
+        serving = [one for one in members if one.edition == self.editions.current and not one.draining]
+        senders = {one.id: one.as_sender for one in serving if one.role == "prefill"}
         return [Tell(member.id, Senders({} if member.role == "prefill" else senders)) for member in members]

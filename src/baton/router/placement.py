@@ -47,6 +47,7 @@ def best_prefiller(members: Collection[Member], decoder: Member, job: Job) -> Me
     if decoder.role == "prefill":
         return None
     able = [one for one in members if not one.draining and one.hello.max_length >= len(job.tokens)]
+    able = [one for one in able if job.runs_on(one.edition)]
     if prefillers := [member for member in able if member.role == "prefill"]:
         return min(prefillers, key=lambda one: (not one.responsive, _prefill_cost(one, job), len(one.cached_keys)))
     return _best_lender([member for member in able if member is not decoder], decoder, job)

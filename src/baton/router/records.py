@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from baton.core.keys import Key, extend_keys
 from baton.core.request import Request
-from baton.protocol.control import Duty, Hello, Role, SenderInfo, WorkerStatus
+from baton.protocol.control import Duty, Hello, Role, SenderInfo, Staged, WorkerStatus
+from baton.protocol.editions import Edition
 from baton.router.blame import Blame
 
 _FULL = 0.9
@@ -46,6 +47,14 @@ class Member:
     # Set while it serves one suspect and nothing else.
     isolating: bool = False
     unanswered_pings: int = 0
+    # What it will have when the next message reaches it.
+    edition: Edition = field(default_factory=Edition)
+    # The last that it was asked to stage, the number of that ask, and its answer.
+    asked: Edition = field(default_factory=Edition)
+    ask: int = -1
+    staged: Staged | None = None
+    # One that it was to catch up with, and could not read.
+    lacks: Edition | None = None
 
     @property
     def responsive(self) -> bool:
@@ -67,7 +76,7 @@ class Member:
         return SenderInfo(self.hello.peer, self.hello.max_length)
 
     def can_go_on_with(self, job: Job) -> bool:
-        return self.hello.max_length >= min(job.request.max_length, len(job.tokens) + 1)
+        return job.runs_on(self.edition) and self.hello.max_length >= min(job.request.max_length, len(job.tokens) + 1)
 
     def note_keys(self, changes: dict[Key, bool]) -> None:
         for key, is_cached in changes.items():
@@ -99,6 +108,9 @@ class Job:
     cached_tokens: int | None = None
     blame: Blame = field(default_factory=Blame)
     unplaceable_ticks: int = 0
+    paused_ticks: int = 0
+    # None until it has passed the gate.
+    weights_digest: str | None = None
     # A worker outside this cluster that has the prompt cached.
     outside_lender: SenderInfo | None = None
     borrows: bool = False
@@ -114,6 +126,13 @@ class Job:
     def family(self) -> str:
         """Choices part ways with their first token."""
         return self.request.family if len(self.tokens) == len(self.request.tokens) else ""
+
+    @property
+    def is_bound(self) -> bool:
+        return self.weights_digest is not None
+
+    def runs_on(self, edition: Edition) -> bool:
+        return edition.serves(self.weights_digest, self.request.adapter)
 
     def advance(self, token_ids: list[int]) -> None:
         self.tokens += token_ids[len(self.tokens) - self.next_position :]

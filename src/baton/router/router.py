@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from baton.core.request import FinishReason, Request, Token, Update
-from baton.protocol.control import Cancel, Goodbye, Join, JoinReply, Output, Report, Role, Submit
+from baton.protocol.control import Adopt, Cancel, Goodbye, Join, JoinReply, News, Output, Role, Staged, Submit
+from baton.protocol.editions import Edition
 from baton.protocol.messages import Fingerprint
 from baton.protocol.sharing import SharedFields
 from baton.router.actions import Expel, Moved, RouterAction, Tell
+from baton.router.gate import Gate, PauseMode, with_adapter_of
 from baton.router.membership import Membership
 from baton.router.placement import best_decoder, best_prefiller, can_place
 from baton.router.records import Job, Loan, Member
@@ -18,12 +20,14 @@ from baton.router.records import Job, Loan, Member
 TICK_S = 1.0
 SILENT_TICKS = 5
 UNPLACEABLE_TICKS = 60
+PAUSED_TICKS = 1800
 
 
 class Router:
     def __init__(self, max_waiting: int, identity: Fingerprint | None = None, model: str = "") -> None:
         self.membership = Membership(identity or {}, model)
-        self.members = self.membership.members
+        self.members, self.editions = self.membership.members, self.membership.editions
+        self.gate = Gate(self.editions)
         self.jobs: dict[str, Job] = {}
         self._max_waiting = max_waiting
         self._unplaced: dict[str, Job] = {}
@@ -31,11 +35,18 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        return any(member.responsive for member in self.members.values())
+        return any(member.responsive and member.edition == self.editions.current for member in self.members.values())
+
+    @property
+    def is_still(self) -> bool:
+        """Every request is held at the gate."""
+        return all(self.gate.holds(job) for job in self.jobs.values())
 
     @property
     def needs_ticks(self) -> bool:
-        return bool(self.jobs) or any(member.unanswered_pings for member in self.members.values())
+        return bool(self.jobs or self.editions.change) or any(
+            member.unanswered_pings for member in self.members.values()
+        )
 
     @property
     def decoders(self) -> list[Member]:
@@ -72,10 +83,29 @@ class Router:
         job.cancelled = True
         if job.member:
             return [Tell(job.member.id, Cancel(job.attempt))]
-        return [self._finish(job, [], "cancelled")]
+        return [self._finish(job, [], "cancelled"), *self._place()]
+
+    def pause(self, mode: PauseMode) -> list[RouterAction]:
+        self.gate.paused = mode
+        actions: list[RouterAction] = []
+        for job in [job for job in self.jobs.values() if job.is_bound and (mode == "abort" or self.gate.holds(job))]:
+            actions += [Tell(job.member.id, Cancel(job.attempt))] if job.member else []
+            is_aborted = mode == "abort" and not job.cancelled
+            actions += [self._finish(job, [], "abort")] if is_aborted else self._retry(job, None)
+        return actions + self._place()
+
+    def resume(self) -> list[RouterAction]:
+        self.gate.paused = None
+        return self._place()
+
+    def change(self, draft: Edition) -> list[RouterAction]:
+        """For the current edition with something replaced. Call it again only after its `Changed`."""
+        self.editions.propose(draft)
+        return self._place()
 
     def holder_of(self, request: Request) -> Member | None:
         """The member that has most of this prompt cached."""
+        request = with_adapter_of(self.editions.current or Edition(), request) or request
         job = Job("", 0, request, request.tokens, request.report_from)
         return max(self.members.values(), key=lambda member: member.hit(job, expected=False), default=None)
 
@@ -88,7 +118,7 @@ class Router:
         return reply, self._dismiss(join.worker, "it dialled again")
 
     def join(self, join: Join) -> list[RouterAction]:
-        if problem := self.membership.objection(join.hello.fingerprint, has_requests=bool(self.jobs)):
+        if problem := self.membership.objection(join.hello, has_requests=bool(self.jobs)):
             return [Expel(join.worker, problem)]
         return [self.membership.add(join), *self._move_off_draining(), *self._regroup()]
 
@@ -108,11 +138,14 @@ class Router:
         involved = {job for job in jobs if job.admitted} or set(jobs)
         return self._evacuate(member, fault, involved) + self._regroup()
 
-    def report(self, worker: str, report: Report | Goodbye) -> list[RouterAction]:
+    def report(self, worker: str, report: News) -> list[RouterAction]:
         if isinstance(report, Goodbye):
             return self._dismiss(worker, report.reason)
         if (member := self.members.get(worker)) is None:
             return []
+        if isinstance(report, Staged):
+            self.editions.note_staged(member, report)
+            return self._place()
         member.status, member.unanswered_pings = report.status, 0
         member.note_keys(report.cached_keys)
         actions: list[RouterAction] = []
@@ -136,11 +169,22 @@ class Router:
         if silent:
             actions += self._regroup()
         for job in list(self._unplaced.values()):
-            job.unplaceable_ticks = 0 if can_place(self.members.values(), job) else job.unplaceable_ticks + 1
-            if job.unplaceable_ticks > UNPLACEABLE_TICKS:
-                error = f"no worker was available for {UNPLACEABLE_TICKS * TICK_S:g} s"
+            if error := self._overdue(job):
                 actions.append(self._finish(job, [], "error", error))
+        self.editions.tick()
+        actions += self._place() if self.editions.change else []
         return actions + (self.membership.ping() if self.needs_ticks else [])
+
+    def _overdue(self, job: Job) -> str:
+        """Counts a tick of its wait. The wait for a change ends with the requests that the change waits for."""
+        is_held = self.gate.holds(job)
+        job.paused_ticks = job.paused_ticks + 1 if is_held and self.gate.paused else 0
+        job.unplaceable_ticks = 0 if is_held or can_place(self.members.values(), job) else job.unplaceable_ticks + 1
+        if job.paused_ticks > PAUSED_TICKS:
+            return f"the server has been paused for {PAUSED_TICKS * TICK_S:g} s"
+        if job.unplaceable_ticks > UNPLACEABLE_TICKS:
+            return f"no worker was available for {UNPLACEABLE_TICKS * TICK_S:g} s"
+        return ""
 
     def _dismiss(self, worker: str, reason: str) -> list[RouterAction]:
         return [Expel(worker, reason), *self.leave(worker, None)] if worker in self.members else []
@@ -204,10 +248,16 @@ class Router:
             job.member.isolating, job.member = False, None
 
     def _place(self) -> list[RouterAction]:
-        actions: list[RouterAction] = []
+        """Every event ends here."""
+        actions = self.editions.advance(self.jobs.values())
+        if any(isinstance(action, Tell) and isinstance(action.message, Adopt) for action in actions):
+            actions += self.membership.announce_senders()
+        for job in list(self._unplaced.values()):
+            if not self.gate.bind(job):
+                actions.append(self._finish(job, [], "error", f"the adapter {job.request.adapter!r} is not loaded"))
         if not self._unplaced or all(member.isolating for member in self.members.values()):
             return actions
-        suspects = [job for job in self._unplaced.values() if job.blame.is_suspect]
+        suspects = [job for job in self._unplaced.values() if job.blame.is_suspect and not self.gate.holds(job)]
         # One worker at a time is given over to suspects. What it was doing goes elsewhere, or waits for a few tokens
         # of each suspect.
         if suspects and not any(member.isolating for member in self.members.values()):
@@ -219,7 +269,9 @@ class Router:
         tells: list[Tell] = []
         last_place = None
         for job in sorted(self._unplaced.values(), key=lambda job: job.arrival):
-            if not job.blame.is_suspect and (member := best_decoder(self.members.values(), job)):
+            if not (job.blame.is_suspect or self.gate.holds(job)) and (
+                member := best_decoder(self.members.values(), job)
+            ):
                 if job.family and last_place == (member.id, job.family):
                     tells[-1] = Tell(member.id, replace(tells[-1].message, sibling_follows=True))
                 last_place = member.id, job.family

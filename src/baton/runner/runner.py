@@ -50,7 +50,7 @@ class Picking:
             if one.token < 0:
                 result.errors[span.sequence_id] = GenerationError("the model's logits are not finite")
             is_scored = span.sampling.top_logprobs is not None
-            token = Token(one.token, one.logprob, tuple(one.top)) if is_scored else Token(one.token)
+            token = Token(one.token, one.logprob, tuple(one.top), one.rank) if is_scored else Token(one.token)
             result.tokens.setdefault(span.sequence_id, []).append(token)
         return result
 
@@ -74,4 +74,5 @@ def build_batch(plan: StepPlan) -> Batch:
         np.array(positions, np.int32),
         np.array(spans, np.int32).reshape(len(plan), -1),
         np.frombuffer(pages, np.int32),
+        [span.adapter for span in plan],
     )

@@ -181,6 +181,7 @@ class Scheduler:
             if (placement := self.cache.placement_after(sequence.holding, end)) is None:
                 return ()
             span = Span(sequence.id, end, 1, [], placement, end + 1, sampling, 0, sequence.tokens, sequence.constraint)
+            span = span._replace(adapter=sequence.request.adapter) if sequence.request.adapter else span
             ahead.append((sequence, span))
         self._ahead = ahead
         return tuple(span for _, span in ahead)

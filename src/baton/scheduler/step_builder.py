@@ -86,6 +86,7 @@ class StepBuilder:
             history=sequence.tokens,
             constraint=sequence.constraint,
             tentative=self._cache.tentative(sequence.holding, end, len(drafts)),
+            adapter=sequence.request.adapter,
         )
 
 

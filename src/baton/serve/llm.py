@@ -2,63 +2,68 @@
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import dataclasses
+import itertools
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, Literal, TypeVar
+from typing import Any, NamedTuple, get_args
 
 import msgspec
-import uvloop
 
 from baton.api.generation import Generation
 from baton.api.openai.requests import ChatBody
-from baton.api.writer import Blocks
-from baton.core.errors import InvalidRequestError, UnavailableError
+from baton.core.errors import InvalidRequestError
 from baton.core.params import SamplingParams
 from baton.deploy.options import Options
-from baton.deploy.setup import Wiring
-from baton.engine.local import LocalEngine
+from baton.deploy.progress import progress
+from baton.deploy.vllm_options import unknown_option, without_needless
+from baton.protocol.editions import MAX_ADAPTERS
+from baton.router.gate import PauseMode
+from baton.serve.completions import Completion as Completion
+from baton.serve.completions import completion_of
+from baton.serve.engine_thread import EngineThread
+from baton.text.conversation import Conversation, unsupported
+from baton.text.prompts import Prompt
 from baton.text.reply import Delta, Reply
 from baton.text.truncation import Source, prompt_for
 
-T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
+AnyPrompt = str | Sequence[int] | Mapping[str, Any]
+AnyParams = SamplingParams | Sequence[SamplingParams] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    """With `echo`, the prompt comes first in the text and the lists, and its first token has no logprob."""
+class LoRARequest(NamedTuple):
+    """As in vLLM. With a path, the adapter is loaded from there, and again whenever its id or path changes."""
 
-    text: str
-    token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
-    prompt_token_ids: list[int]
-    cached_tokens: int
-    # One entry for each of `token_ids`, if logprobs were asked for. The alternatives are by token id, best first.
-    logprobs: list[float | None] | None
-    top_logprobs: list[dict[int, float]] | None
-    # For a chat, these are split off from the text. A call has the shape that a message's `tool_calls` take.
-    reasoning: str
-    tool_calls: list[dict[str, Any]]
+    lora_name: str
+    lora_int_id: int = 0
+    lora_path: str | PathLike[str] = ""
+
+
+AnyAdapter = LoRARequest | str | None
 
 
 class LLM:
     """Options are the flags of `baton serve`, with underscores. Any thread may call any method."""
 
     def __init__(self, model: str | PathLike[str], prefill: int = 0, decode: int = 0, **options: Any) -> None:
+        options, known = without_needless(options, str), [field.name for field in dataclasses.fields(Options)]
+        for name in options.keys() - known:
+            raise TypeError(str(unknown_option(name, known, str)))
         # A call waits for its own answer, so there is nobody to turn away.
         settings = Options(prefill=prefill, decode=decode, **{"max_waiting": 2**31, **options})
-        self._thread = _EngineThread(fspath(model), settings)
+        self._thread = EngineThread(fspath(model), settings)
         self._finalizer = weakref.finalize(self, self._thread.stop)
         self._engine = self._thread.started.result()
-        self._prompter = self._engine.prompter
+        self._prompter, self._steering = self._engine.prompter, self._engine.steering
+        self._loading = threading.Lock()
+        # The adapters that calls have brought, by name, least recently used first.
+        self._brought: dict[str, LoRARequest] = {}
 
     def __enter__(self) -> LLM:
         return self
@@ -72,38 +77,55 @@ class LLM:
 
     def generate(
         self,
-        prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
-        params: SamplingParams | None = None,
+        prompts: AnyPrompt | Sequence[AnyPrompt],
+        params: AnyParams = None,
+        *,
+        sampling_params: AnyParams = None,
+        lora_request: AnyAdapter | Sequence[AnyAdapter] = None,
+        use_tqdm: bool = True,
         **overrides: Any,
     ) -> list[Completion]:
-        """Completes one prompt or several, each text or token ids. Keywords replace fields of `params`."""
+        """Completes one prompt or several. Keywords replace fields of `params`, which may be one for each prompt."""
         given: Any = prompts
-        if isinstance(given, str) or (len(given) and not isinstance(given[0], Iterable)):
+        if isinstance(given, str | Mapping) or (len(given) and not isinstance(given[0], Iterable)):
             given = [given]
-        return self._complete(list(map(_plain, given)), dataclasses.replace(params or SamplingParams(), **overrides))
+        sources = []
+        for index, prompt in enumerate(given):
+            with _naming(index, len(given)):
+                sources.append(_plain(prompt))
+        settled = _settled(params or sampling_params or SamplingParams(), overrides, len(sources))
+        return self._complete(sources, settled, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
-        params: SamplingParams | None = None,
+        params: AnyParams = None,
         *,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Mapping[str, Any]] | None = (),
         tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        sampling_params: AnyParams = None,
+        lora_request: AnyAdapter | Sequence[AnyAdapter] = None,
+        use_tqdm: bool = True,
         **overrides: Any,
     ) -> list[Completion]:
         """Answers one conversation or several. Without `params`, a reply may run to the end of the context."""
         given: Any = messages
+        given = [given] if not given or isinstance(given[0], Mapping) else given
         shared = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
-        try:
-            bodies = [
-                msgspec.convert({"messages": one, **shared}, ChatBody)
-                for one in ([given] if not given or isinstance(given[0], Mapping) else given)
-            ]
-        except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"invalid chat: {error}") from error
-        chats = [body.conversation() for body in bodies]
-        return self._complete(chats, dataclasses.replace(params or SamplingParams(max_tokens=None), **overrides))
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        chats = []
+        for index, one in enumerate(given):
+            with _naming(index, len(given)):
+                chats.append(_conversation({"messages": one, **shared, **ending}))
+        settled = _settled(params or sampling_params or SamplingParams(max_tokens=None), overrides, len(chats))
+        return self._complete(chats, settled, lora_request, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """A copy of transformers' own."""
+        return self._prompter.tokenizer.copy_of_pretrained()
 
     def status(self) -> dict[str, Any]:
         """The workers and their pools, as `GET /status` gives them."""
@@ -113,89 +135,138 @@ class LLM:
 
         return self._thread.call(read)
 
-    def _complete(self, sources: Sequence[Source], params: SamplingParams) -> list[Completion]:
-        replies = self._prompter.replies([prompt_for(self._prompter, source, params) for source in sources], params)
+    def pause(self, mode: PauseMode = "abort") -> None:
+        """New calls wait for `resume`. Running ones end now ("abort"), finish ("wait") or stand still ("keep")."""
+        if mode not in get_args(PauseMode):
+            raise InvalidRequestError(f"mode must be one of {', '.join(get_args(PauseMode))}, not {mode!r}", "mode")
+        self._thread.call(lambda: self._steering.pause(mode))
+
+    def resume(self) -> None:
+        self._thread.call(self._steering.resume)
+
+    def reset_prefix_cache(self) -> bool:
+        self._thread.call(self._steering.reset_prefix_cache)
+        return True
+
+    def update_weights_from_disk(self, model_path: str | PathLike[str]) -> None:
+        """Running calls finish on the old weights first. If it raises, those go on serving."""
+        self._thread.call(lambda: self._steering.update_weights(fspath(model_path)))
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | PathLike[str], *, load_inplace: bool = False) -> None:
+        self._thread.call(lambda: self._steering.load_adapter(lora_name, fspath(lora_path), in_place=load_inplace))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        self._brought.pop(lora_name, None)
+        self._thread.call(lambda: self._steering.unload_adapter(lora_name))
+
+    def _complete(
+        self,
+        sources: Sequence[Source],
+        params: Sequence[SamplingParams],
+        adapters: AnyAdapter | Sequence[AnyAdapter],
+        shows_progress: bool,
+    ) -> list[Completion]:
+        names = self._adapter_names(_for_each(adapters, AnyAdapter, len(sources), "lora_request"))
+        prompts, replies = self._replies(sources, params, names)
 
         async def collect() -> list[Delta]:
-            with Generation(self._engine, replies, secrets.token_hex(12)) as generation:
-                return await generation.collect()
+            with (
+                Generation(self._engine, replies, secrets.token_hex(12)) as generation,
+                progress("replies", len(replies), "{:,}".format) as show,
+            ):
+                return await generation.collect(show if shows_progress and len(replies) > 1 else bool)
 
-        wholes = self._thread.call(collect)
-        return [_completion(reply, whole, params) for reply, whole in zip(replies, wholes, strict=True)]
+        wholes, tokenizer = self._thread.call(collect), self._prompter.tokenizer
+        borders = itertools.pairwise(itertools.accumulate((one.n for one in params), initial=0))
+        return [
+            completion_of(index, text, replies[start:end], wholes[start:end], tokenizer)
+            for index, (text, (start, end)) in enumerate(zip(map(self._text_of, prompts), borders, strict=True))
+        ]
+
+    def _replies(
+        self, sources: Sequence[Source], params: Sequence[SamplingParams], adapters: Sequence[str]
+    ) -> tuple[list[Prompt], list[Reply]]:
+        """Every prompt is checked before any runs."""
+        prompts, replies = [], []
+        for index, (source, own) in enumerate(zip(sources, params, strict=True)):
+            with _naming(index, len(sources)):
+                prompts.append(prompt_for(self._prompter, source, own))
+                self._prompter.max_length(len(prompts[-1].tokens), own)
+        # Prompts with the same settings share one grammar.
+        for _, alike in itertools.groupby(range(len(prompts)), lambda index: (id(params[index]), adapters[index])):
+            first, *others = alike
+            with _naming(first, len(sources)):
+                replies += self._prompter.replies(
+                    prompts[first : first + 1 + len(others)], params[first], adapters[first]
+                )
+        return prompts, replies
+
+    def _text_of(self, prompt: Prompt) -> str | None:
+        return self._prompter.tokenizer.decode(prompt.tokens) if prompt.layout else prompt.text
+
+    def _adapter_names(self, adapters: Sequence[AnyAdapter]) -> list[str]:
+        """Loads those that bring a path."""
+        located = dict.fromkeys(one for one in adapters if isinstance(one, LoRARequest) and one.lora_path)
+        if len({one.lora_name for one in located}) < len(located):
+            raise InvalidRequestError("lora_request gives one name to several adapters", "lora_request")
+        with self._loading:
+            for adapter in located:
+                self._load_unless_loaded(adapter)
+        names = [one.lora_name if isinstance(one, LoRARequest) else one or "" for one in adapters]
+        for name in set(names) - {"", *self._steering.adapter_paths}:
+            raise InvalidRequestError(f"there is no adapter {name!r}", "lora_request")
+        return names
+
+    def _load_unless_loaded(self, adapter: LoRARequest) -> None:
+        """A script that brings a new one for each step never unloads any, so the least recently used makes room."""
+        name, loaded = adapter.lora_name, self._steering.adapter_paths
+        if self._brought.pop(name, None) != adapter or name not in loaded:
+            if name not in loaded and len(loaded) >= MAX_ADAPTERS and self._brought:
+                self.unload_lora_adapter(next(iter(self._brought)))
+            self.load_lora_adapter(name, adapter.lora_path, load_inplace=True)
+        self._brought[name] = adapter
 
 
-class _EngineThread:
-    def __init__(self, model: str, options: Options) -> None:
-        self.started: Future[LocalEngine] = Future()
-        self._loop = uvloop.new_event_loop()
-        self._stopping = asyncio.Event()
-        # Orders calls against the stop, so that none is left on a loop that no longer runs.
-        self._lock = threading.RLock()
-        self._open = True
-        self._thread = threading.Thread(target=self._run, args=(model, options), name="baton", daemon=True)
-        self._thread.start()
+@contextlib.contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        if count > 1:
+            error.args = (f"{error} (at index {index} of the prompts)",)
+        raise
 
-    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        with self._lock:
-            if not self._open:
-                raise UnavailableError("this LLM is closed")
-            future = asyncio.run_coroutine_threadsafe(work(), self._loop)
-        try:
-            return future.result()
-        finally:
-            # After Ctrl-C, the workers should not go on for nobody.
-            future.cancel()
 
-    def stop(self) -> None:
-        with self._lock:
-            if self._open:
-                self._open = False
-                self._loop.call_soon_threadsafe(self._stopping.set)
-        if self.started.done() and threading.current_thread() is not self._thread:
-            self._thread.join()
+def _for_each(given: Any, kind: Any, count: int, name: str) -> list[Any]:
+    each = [given] * count if isinstance(given, kind) or not isinstance(given, Iterable) else list(given)
+    if len(each) != count:
+        raise InvalidRequestError(f"{name} has {len(each)} entries for {count} prompts", name)
+    for one in each:
+        if not isinstance(one, kind):
+            raise InvalidRequestError(f"{name} cannot be a {type(one).__name__}", name)
+    return each
 
-    def _run(self, model: str, options: Options) -> None:
-        try:
-            self._loop.run_until_complete(
-                self._serve(LocalEngine(model, options, Wiring(secrets.token_bytes(32)), model))
-            )
-        except BaseException as error:
-            self.started.set_exception(error)
-        finally:
-            with self._lock:
-                self._open = False
-            self._loop.close()
 
-    async def _serve(self, engine: LocalEngine) -> None:
-        async with engine:
-            self.started.set_result(engine)
-            await self._stopping.wait()
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+def _settled(given: AnyParams, overrides: dict[str, Any], count: int) -> list[SamplingParams]:
+    each = _for_each(given, SamplingParams, count, "sampling_params")
+    distinct = {id(one): one for one in each}
+    settled = {key: dataclasses.replace(one, **overrides) for key, one in distinct.items()}
+    return [settled[id(one)] for one in each]
+
+
+def _conversation(fields: dict[str, Any]) -> Conversation:
+    try:
+        return msgspec.convert(fields, ChatBody).conversation()
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"invalid chat: {error}") from error
 
 
 def _plain(prompt: Any) -> str | list[int]:
     """numpy's integers are accepted too."""
+    if isinstance(prompt, Mapping):
+        for name in (name for name, value in prompt.items() if name not in ("prompt", "prompt_token_ids") and value):
+            raise unsupported(f"{name}, in a prompt,", "prompt")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
     if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
         raise InvalidRequestError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}", "prompt")
     return prompt if isinstance(prompt, str) else [int(t) if isinstance(t, Integral) else t for t in prompt]
-
-
-def _completion(reply: Reply, whole: Delta, params: SamplingParams) -> Completion:
-    assert whole.finish
-    tokens, scored = [placed.token for placed in whole.tokens], params.logprobs is not None
-    blocks = Blocks.of(whole.parts)
-    return Completion(
-        text="".join(block.text for block in blocks if block.kind == "content") if reply.is_chat else whole.text,
-        reasoning="".join(block.text for block in blocks if block.kind == "reasoning"),
-        tool_calls=[
-            {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": block.text}}
-            for block in blocks
-            if block.kind == "call"
-        ],
-        token_ids=(reply.request.tokens if params.echo and not scored else []) + [token.id for token in tokens],
-        finish_reason=whole.finish,
-        prompt_token_ids=reply.request.tokens,
-        cached_tokens=reply.cached_tokens,
-        logprobs=[token.logprob for token in tokens] if scored else None,
-        top_logprobs=[dict(token.top_logprobs) for token in tokens] if scored else None,
-    )

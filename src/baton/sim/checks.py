@@ -1,5 +1,6 @@
 """Runs a scenario to its end and checks the promises. Pools are audited by each node, after every event."""
 
+import itertools
 from collections.abc import Callable
 from random import Random
 
@@ -22,6 +23,7 @@ def run_seed(seed: int, log: Callable[[str], object] | None = None) -> Cluster:
     for index, arrival in enumerate(scenario.arrivals):
         _check_request(cluster, f"r{index}", arrival)
     assert len(cluster.router.members) == len(scenario.workers), "a worker never came back"
+    assert not cluster.trainer.is_changing, "a change was never answered"
     for member in cluster.router.members.values():
         assert not member.jobs and not member.prefill_load and not member.isolating, f"{member.id} seems busy"
         assert not member.borrowing and not member.expected_keys, f"{member.id} is still counted on"
@@ -29,6 +31,8 @@ def run_seed(seed: int, log: Callable[[str], object] | None = None) -> Cluster:
         assert host.duty == member.duty, f"{member.id} could not tell the next router its duty"
         hello = host.node.worker.hello()
         assert hello.peer == member.hello.peer, f"the router takes a dead process for {member.id}"
+        assert hello.edition == member.edition, f"the router's view of {member.id}'s edition is stale"
+        assert cluster.router.editions.current in (hello.edition, member.lacks), f"{member.id} was left behind"
         status = hello.status
         assert member.cached_keys == set(hello.cached_keys), f"the router's view of {member.id}'s cache is stale"
         assert status == member.status, f"the router's view of {member.id} is stale"
@@ -42,10 +46,20 @@ def _check_request(cluster: Cluster, request_id: str, arrival: Arrival) -> None:
     assert request_id in cluster.endings, f"{request_id} never ended"
     scenario = cluster.scenario
     ended_at_s, ending = cluster.endings[request_id]
-    received, right = cluster.received[request_id], lone_run(scenario.spec, arrival.request)
+    received, request, versions = cluster.received[request_id], arrival.request, cluster.trainer.allowed(request_id)
+    # Its whole reply is of one version.
+    adapters = {version.adapters.get(request.adapter) for version in versions} if request.adapter else {""}
+    models = itertools.product({version.weights for version in versions}, adapters - {None})
+    answers = (lone_run(scenario.spec, request, weights, adapter or "") for weights, adapter in models)
+    right = next((answer for answer in answers if received == answer[: len(received)]), [])
     assert received == right[: len(received)], f"{request_id} got a wrong token"
     if ending.finish == "error":
-        assert arrival.poisonous or request_id in cluster.may_fail, f"{request_id} failed: {ending.error}"
+        lacked_adapter = None in adapters and "is not loaded" in ending.error
+        lacked_worker = "no worker" in ending.error and "patchy" in repr(versions)
+        is_excused = arrival.poisonous or request_id in cluster.may_fail or lacked_adapter or lacked_worker
+        assert is_excused, f"{request_id} failed: {ending.error}"
+    elif ending.finish == "abort":
+        assert cluster.trainer.has_aborted, f"{request_id} was aborted unasked"
     elif ending.finish == "cancelled":
         assert arrival.cancel_after_s is not None, f"{request_id} was cancelled unasked"
         immediate = scenario.calm and not any(config.deferred_cancel for _, config in scenario.workers.values())

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from baton.core.request import Token, Update
 from baton.protocol.control import Join, Role, ToWorker
-from baton.router.actions import Moved, RouterAction
+from baton.router.actions import Changed, Moved, RouterAction
 from baton.router.router import TICK_S, Router
 from baton.sim.host import Connection, Downward, Host, Upward
 from baton.sim.interpreter import VirtualRouter
 from baton.sim.node import Node
 from baton.sim.scenario import FINGERPRINT, Fault
+from baton.sim.trainer import Trainer
 from baton.sim.world import World
 
 # How long a link takes to count as broken when nothing closes it.
@@ -32,6 +33,7 @@ class Cluster(VirtualRouter):
         # No router can tell that from guilt.
         self.may_fail: set[str] = set()
         self._ticking = False
+        self.trainer = Trainer(self.clock, self.route)
         self._start_router(down_until=0)
         for index, (at_s, _, cancel_after_s) in enumerate(self.scenario.arrivals):
             self.clock.at(at_s, partial(self._submit, index))
@@ -39,6 +41,8 @@ class Cluster(VirtualRouter):
                 self.clock.at(at_s + cancel_after_s, partial(self._cancel, index))
         for fault in self.scenario.faults:
             self.clock.at(fault.at_s, partial(self._strike, fault))
+        for order in self.scenario.orders:
+            self.clock.at(order.at_s, partial(self.trainer.give, order))
 
     def route(self, router_actions: list[RouterAction]) -> None:
         for action in router_actions:
@@ -50,6 +54,7 @@ class Cluster(VirtualRouter):
 
     def _start_router(self, down_until: float) -> None:
         self.router, self._down_until = Router(len(self.scenario.arrivals), FINGERPRINT), down_until
+        self.trainer.meet(self.router)
         self._links: dict[str, Connection] = {}
         # What the operator has asked of this router, by worker and by field of its duty.
         self._asked: defaultdict[str, dict[str, object]] = defaultdict(dict)
@@ -60,6 +65,7 @@ class Cluster(VirtualRouter):
 
     def _submit(self, index: int) -> None:
         arrival, *later = self.scenario.arrivals[index : index + 2]
+        self.trainer.saw_arrive(f"r{index}")
         self.route(self.router.submit(f"r{index}", arrival.request, more=any(o.at_s == arrival.at_s for o in later)))
 
     def _cancel(self, index: int) -> None:
@@ -97,10 +103,14 @@ class Cluster(VirtualRouter):
         if reply.refusal:
             self._send(connection, None)
             return
-        assert host.config.fingerprint == FINGERPRINT, f"{host.id} was let in with another model"
+        assert FINGERPRINT.items() <= host.config.fingerprint.items(), f"{host.id} was let in with another model"
         assert earlier.host is host, f"{host.id} took the place of its namesake"
         self._links[host.id] = connection
+        before = self.router.editions.current
         self.route(self.router.join(join))
+        if (now := self.router.editions.current) and now != before and now == join.hello.edition:
+            # It had outlived the last router with a later edition, and no request can change over to that.
+            self.may_fail.update(job.id for job in self.router.jobs.values() if job.is_bound and not job.runs_on(now))
         duty = replace(host.duty, **self._asked[host.id])
         assert self.router.members[host.id].duty == duty, f"{host.id} joined with the wrong duty"
 
@@ -114,9 +124,13 @@ class Cluster(VirtualRouter):
         assert self.scenario.faults, f"{worker} was expelled for nothing: {reason}"
         self._send(self._links.pop(worker), None)
 
+    def _to_operator(self, outcome: Changed) -> None:
+        self.trainer.changed(outcome)
+
     def _to_client(self, news: Update | Moved) -> None:
         assert news.request not in self.endings, f"{news.request} got more after its ending"
         if isinstance(news, Update):
+            assert not (news.tokens and news.request in self.trainer.held), f"{news.request} ran during a pause"
             self.received[news.request] += news.tokens
             if news.finish:
                 self.endings[news.request] = self.clock.now, news

@@ -7,7 +7,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import assert_never
 
-from baton.protocol.control import Duty, Goodbye, Hello, Join, JoinReply, Report, Role, ToWorker
+from msgspec.structs import replace
+
+from baton.protocol.control import (
+    Adopt,
+    Duty,
+    Goodbye,
+    Greet,
+    Hello,
+    Join,
+    JoinReply,
+    News,
+    Report,
+    Role,
+    Stage,
+    Staged,
+    ToWorker,
+)
+from baton.protocol.editions import Edition, Source
 from baton.sim.node import Node
 from baton.sim.world import World
 from baton.worker.actions import Exit, Warn
@@ -15,7 +32,7 @@ from baton.worker.config import WorkerConfig
 from baton.worker.liaison import HangUp, Liaison, LiaisonAction, SetTimer, TellProcess
 
 # None is the end of the stream.
-Upward = Join | Report | Goodbye | None
+Upward = Join | News | None
 Downward = JoinReply | ToWorker | None
 
 
@@ -44,6 +61,8 @@ class Host:
         self._world, self._nodes, self._router = world, nodes, router
         self._liaison = Liaison(worker, role, incarnation=str(len(nodes)), model="")
         self._timers = 0
+        self._staging: Stage | None = None
+        self._staged: Edition | None = None
         self._boot()
 
     def receive(self, connection: Connection | None, message: Downward) -> None:
@@ -72,10 +91,11 @@ class Host:
             self.node = Node(self._world, self._nodes, self.id, self.config, self._from_process, self._process_gone)
             self._from_process(self.node.worker.hello())
 
-    def _from_process(self, message: Hello | Report) -> None:
+    def _from_process(self, message: Hello | Report | Staged) -> None:
         self._carry_out(self._liaison.from_process(message))
 
     def _process_gone(self, fault: str | None) -> None:
+        self._staging = self._staged = None
         if self.connection:
             self.connection.poisoned = fault == "poison"
         self._carry_out(self._liaison.process_gone(fault))
@@ -84,10 +104,10 @@ class Host:
     def _carry_out(self, actions: list[LiaisonAction]) -> None:
         for action in actions:
             match action:
-                case Report() | Goodbye():
+                case Report() | Staged() | Goodbye():
                     self._send(action)
                 case TellProcess(message):
-                    self.node.later(0, partial(self.node.worker.from_router, message))
+                    self._tell_process(message)
                 case Join():
                     assert self.connection is None, f"{self.id} has two links at once"
                     scheduled = self.node.worker.scheduler.sequences.values()
@@ -107,6 +127,31 @@ class Host:
                     self._world.trace(self.id, action)
                 case _:
                     assert_never(action)
+
+    def _tell_process(self, message: ToWorker) -> None:
+        """As the product's `Supervisor` does."""
+        if isinstance(message, Adopt) and self.node.alive:
+            assert message.edition == self._staged, f"{self.id} is to adopt what it has not staged"
+            self.config = self.config.with_edition(message.edition)
+        if isinstance(message, Stage | Adopt | Greet):
+            self._staging = self._staged = None
+        if isinstance(message, Stage):
+            self._staging = message
+            self._world.clock.after(self._world.random.choice([0.01, 0.2, 2]), partial(self._finish_staging, message))
+        else:
+            self.node.later(0, partial(self.node.worker.from_router, message))
+
+    def _finish_staging(self, stage: Stage) -> None:
+        if stage is not self._staging:
+            return
+        asked, unreadable = stage.edition, ("bad", "patchy") if self.id == "w0" else "bad"
+        if any(source.path.startswith(unreadable) for source in (asked.weights, *asked.adapters.values())):
+            self._from_process(Staged(stage.ask, error="it cannot be read"))
+            return
+        adapters = {name: Source(source.path, source.path) for name, source in asked.adapters.items()}
+        weights = Source(asked.weights.path, asked.weights.path or asked.weights.digest)
+        self._staged = replace(asked, weights=weights, adapters=adapters)
+        self._from_process(Staged(stage.ask, self._staged))
 
     def _send(self, message: Upward) -> None:
         if self.connection:

@@ -10,7 +10,7 @@ from baton.core.request import Update
 from baton.core.step import StepPlan
 from baton.protocol.control import Hello, Report, ToWorker
 from baton.protocol.messages import Send
-from baton.router.actions import Expel, Moved, RouterAction, Tell
+from baton.router.actions import Changed, Expel, Moved, RouterAction, Tell
 from baton.sim.clock import Clock
 from baton.sim.model import AnyText
 from baton.worker import actions
@@ -30,8 +30,13 @@ class VirtualRouter(ABC):
                     self._tell(worker, message)
                 case Expel(worker, reason):
                     self._expel(worker, reason)
+                case Changed():
+                    self._to_operator(action)
                 case _:
                     assert_never(action)
+
+    def _to_operator(self, outcome: Changed) -> None:
+        raise AssertionError(f"nobody asked for a change, but got {outcome}")
 
     @abstractmethod
     def _to_client(self, news: Update | Moved) -> None: ...
@@ -48,6 +53,8 @@ class VirtualWorker(ABC):
         self.worker, self.name = worker, worker.peer.name
         self._clock, self._tick_s, self._compile_s = clock, tick_s, compile_s
         self._ticks, self._ticking = 0, False
+        # For the steps that are asked for from now on.
+        self._edition = worker.config.edition
         self._compiling: set[str] = set()
 
     def handle(self, event: Event) -> None:
@@ -66,6 +73,8 @@ class VirtualWorker(ABC):
                 self._to_router(action)
             case actions.RunStep():
                 self._run_step(action.plan)
+            case actions.LoadEdition(edition):
+                self._edition = edition
             case Send():
                 self._to_peer(action)
             case actions.StartCopy():

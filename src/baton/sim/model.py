@@ -1,12 +1,14 @@
 """A model made of hashes. It keeps its state in real page and slot ids, so a stale or misplaced one changes tokens."""
 
 from dataclasses import dataclass
+from zlib import crc32
 
 from baton.core.request import Request, Sampling, Token
 from baton.core.state import Kind, StateSpec
 from baton.core.step import Span, StepPlan, StepResult
 
 VOCAB_SIZE = 24
+FIRST_WEIGHTS = "first"
 # The contents of each page or slot. What was never written reads as zeros.
 Memory = dict[tuple[Kind, int], list[int]]
 
@@ -19,11 +21,15 @@ class AnyText:
         return [None] * (1 + len(drafts))
 
 
-def _history(spec: StateSpec, token: int, seen: dict[Kind, list[int]]) -> int:
+def _model(weights: str, adapter: str) -> int:
+    return crc32(f"{weights} {adapter}".encode())
+
+
+def _history(spec: StateSpec, model: int, token: int, seen: dict[Kind, list[int]]) -> int:
     """Mixes a token with all that it may see: every earlier cell, those in its window, and the recurrent state."""
     window = seen.get("window", [])
     in_window = window[max(0, len(window) + 1 - spec.window_tokens) :]
-    return hash((token, *seen.get("full", ()), -3, *in_window, -5, *seen.get("state", [0])[-1:]))
+    return hash((model, token, *seen.get("full", ()), -3, *in_window, -5, *seen.get("state", [0])[-1:]))
 
 
 def _next_token(history: int, sampling: Sampling, known: int | None) -> Token:
@@ -34,12 +40,12 @@ def _next_token(history: int, sampling: Sampling, known: int | None) -> Token:
     return Token(token, float(history % (1 << 40)))
 
 
-def lone_run(spec: StateSpec, request: Request) -> list[Token]:
+def lone_run(spec: StateSpec, request: Request, weights: str = FIRST_WEIGHTS, adapter: str = "") -> list[Token]:
     """The right answer, computed with no pages, steps or scheduler."""
-    tokens, reported = list(request.tokens), []
+    tokens, reported, model = list(request.tokens), [], _model(weights, adapter)
     seen: dict[Kind, list[int]] = {kind: [0] if kind == "state" else [] for kind in spec.unit_bytes}
     for position in range(1, request.max_length):
-        history = _history(spec, tokens[position - 1], seen)
+        history = _history(spec, model, tokens[position - 1], seen)
         for cells in seen.values():
             cells.append(history)
         sampled = position >= len(tokens)
@@ -53,14 +59,14 @@ def lone_run(spec: StateSpec, request: Request) -> list[Token]:
     return reported
 
 
-def run_step(spec: StateSpec, memory: Memory, plan: StepPlan) -> StepResult:
+def run_step(spec: StateSpec, memory: Memory, plan: StepPlan, weights: str = FIRST_WEIGHTS) -> StepResult:
     for span in plan:
         for kind, source, destination in span.placement.copies:
             memory[kind, destination] = list(memory[kind, source])
-    return StepResult({span.sequence_id: _run_span(spec, memory, span) for span in plan})
+    return StepResult({span.sequence_id: _run_span(spec, memory, span, _model(weights, span.adapter)) for span in plan})
 
 
-def _run_span(spec: StateSpec, memory: Memory, span: Span) -> list[Token]:
+def _run_span(spec: StateSpec, memory: Memory, span: Span, model: int) -> list[Token]:
     tables, source_slot, target_slot, _ = span.placement
     assert bool(span.constraint) == bool(span.sampling.shaping), f"{span.sequence_id} runs without its grammar"
     assert span.tentative < span.length, f"{span.sequence_id} keeps nothing of its span"
@@ -78,7 +84,7 @@ def _run_span(spec: StateSpec, memory: Memory, span: Span) -> list[Token]:
         seen["state"] = list(memory.get(("state", source_slot), [0]))
     reported = []
     for offset in range(span.length):
-        position, history = span.start + offset, _history(spec, span.tokens[offset], seen)
+        position, history = span.start + offset, _history(spec, model, span.tokens[offset], seen)
         for kind, cells in seen.items():
             cells.append(history)
             if kind != "state":

@@ -7,6 +7,7 @@ from functools import partial
 
 from baton.core.step import StepPlan, StepResult, continue_from
 from baton.protocol.control import Hello, Report
+from baton.protocol.editions import Edition
 from baton.protocol.messages import Peer, Send
 from baton.scheduler.sequence import Sequence, Stage
 from baton.sim.interpreter import Event, VirtualWorker
@@ -42,6 +43,7 @@ class Node(VirtualWorker):
         self._on_message, self._on_gone = on_message, on_gone
         self._preemptions = 0
         self._steps: list[StepPlan] = []
+        self._step_editions: list[Edition] = []
         self._busy_until, self._interrupted, self._result = 0.0, False, StepResult()
         self._copies: dict[str, StartCopy] = {}
         self._backlog: list[Event] = []
@@ -111,6 +113,8 @@ class Node(VirtualWorker):
         duration_s = self._world.scenario.step_s * self._world.random.uniform(0.3, 2)
         self._busy_until, self._interrupted = max(self._busy_until, self._clock.now) + duration_s, False
         self._steps.append(plan)
+        self._step_editions.append(edition := self._edition)
+        assert all(edition.serves(edition.weights.digest, span.adapter) for span in plan), "a step lacks its adapter"
         self._clock.at(self._busy_until, partial(self.handle, partial(self._finish_step, plan)))
 
     def _cut_short(self, action: InterruptStep | StopCopy) -> None:
@@ -132,7 +136,9 @@ class Node(VirtualWorker):
         if self._interrupted:
             plan = tuple(span._replace(tokens=[_RUBBISH] * len(span.tokens)) for span in plan)
         # Memory is touched as late as it can be, which is when a page that was freed too early does most harm.
-        result = self._result = run_step(self._config.spec, self.memory, plan)
+        result = self._result = run_step(
+            self._config.spec, self.memory, plan, self._step_editions.pop(0).weights.digest
+        )
         if KILLS_WORKER in tokens:
             self.end("poison")
             return []

@@ -4,17 +4,21 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, NamedTuple, get_args
 
+from msgspec.structs import replace
+
 from baton.core.experts import Sparsity
 from baton.core.request import Request, Sampling, Shaping
 from baton.core.state import Kind, StateSpec
 from baton.protocol.control import Role
-from baton.sim.model import VOCAB_SIZE, lone_run
+from baton.protocol.editions import Edition, Source
+from baton.sim.model import FIRST_WEIGHTS, VOCAB_SIZE, lone_run
 from baton.worker.config import WorkerConfig
 
 # Tokens outside the vocabulary, which kill the worker that computes them or make its step raise.
 KILLS_WORKER, FAILS_STEP = VOCAB_SIZE, VOCAB_SIZE + 1
 MAX_LENGTH = 72
-FINGERPRINT = {"weights": "hashes"}
+FINGERPRINT = {"config": "hashes"}
+FIRST_EDITION = Edition(0, Source("", FIRST_WEIGHTS), {"a": Source("a", "a")})
 # Traffic begins when the workers have joined, unless a fault gets in their way.
 _JOINING_S = 0.5
 _KINDS: list[list[Kind]] = [
@@ -38,6 +42,20 @@ class Fault(NamedTuple):
     duration_s: float
 
 
+OrderKind = Literal["update_weights", "load_adapter", "unload_adapter", "reset_cache", "abort", "wait", "keep"]
+
+
+class Order(NamedTuple):
+    """What a trainer asks for. The last three kinds are pauses."""
+
+    at_s: float
+    kind: OrderKind
+    # Also the digest of what is there. No host can read one that begins with "bad", and w0 none with "patchy".
+    path: str
+    adapter: str
+    pause_s: float
+
+
 class Arrival(NamedTuple):
     at_s: float
     request: Request
@@ -54,6 +72,7 @@ class Scenario:
     workers: dict[str, tuple[Role, WorkerConfig]]
     arrivals: list[Arrival]
     faults: list[Fault] = field(default_factory=list)
+    orders: list[Order] = field(default_factory=list)
     step_s: float = 0.01
     latency_s: float = 0.001
     # The chances that a message between workers is lost, or repeated, and that a copy cannot be stopped.
@@ -64,7 +83,8 @@ class Scenario:
     @property
     def calm(self) -> bool:
         """Nothing goes wrong but that clients hang up."""
-        return not (self.faults or self.loss or self.unstoppable_copies or any(a.poisonous for a in self.arrivals))
+        mishaps = self.faults, self.orders, self.loss, self.unstoppable_copies
+        return not (any(mishaps) or any(arrival.poisonous for arrival in self.arrivals))
 
 
 def random_scenario(random: Random) -> Scenario:
@@ -87,7 +107,22 @@ def random_scenario(random: Random) -> Scenario:
         if random.random() < 0.15:
             tokens = random.choice(scenario.arrivals).request.tokens
             tokens[random.randrange(len(tokens))] = random.choice([KILLS_WORKER, FAILS_STEP])
+    if random.random() < 0.3:
+        _add_trainer(random, scenario, span_s)
     return scenario
+
+
+def _add_trainer(random: Random, scenario: Scenario, span_s: float) -> None:
+    kinds: list[OrderKind] = [*get_args(OrderKind), "update_weights", "update_weights", "load_adapter"]
+    for index in range(random.randint(1, 6)):
+        kind = random.choice(kinds)
+        path, pause_s = f"{random.choice(['good'] * 6 + ['bad', 'patchy'])}{index}", random.choice([0.02, 0.3, 3])
+        at_s = _JOINING_S + random.uniform(0, span_s + 0.5)
+        scenario.orders.append(Order(at_s, kind, path, random.choice("ab"), pause_s))
+    adapters = {arrival.at_s: random.choice(["", "", "a", "a", "b"]) for arrival in scenario.arrivals}
+    scenario.arrivals = [
+        one._replace(request=replace(one.request, adapter=adapters[one.at_s])) for one in scenario.arrivals
+    ]
 
 
 def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
@@ -114,7 +149,7 @@ def _worker(random: Random, spec: StateSpec) -> WorkerConfig:
         tokens_per_doubling=random.choice([10, 1000]),
         sparsity=random.choice([Sparsity(), Sparsity(1 / 16, 10)]),
         speculative_tokens=random.choice([0, 1, 5]),
-    )
+    ).with_edition(FIRST_EDITION)
 
 
 def _traffic(random: Random, spec: StateSpec, limit: int, span_s: float) -> list[Arrival]:

@@ -5,7 +5,8 @@ import hashlib
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from random import Random
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -56,6 +57,8 @@ class Prompter:
     # A request for more than the context is refused. One that only outgrows the cache ends there, with `length`.
     context_tokens: int
     cache_tokens: int
+    # For requests that bring no seed.
+    seeds: Random = field(default_factory=secrets.SystemRandom)
 
     def prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
         if not isinstance(prompt, str):
@@ -88,18 +91,20 @@ class Prompter:
         self._check_ids(tokens, "tokens")
         return self.tokenizer.decode(tokens)
 
-    def replies(self, prompts: Sequence[Prompt], params: SamplingParams, choices: int = 1) -> list[Reply]:
+    def replies(self, prompts: Sequence[Prompt], params: SamplingParams, adapter: str = "") -> list[Reply]:
         """Each prompt's choices in turn. This may compile a grammar, so it belongs on a thread."""
         self._check_ids(params.stop_token_ids, "stop_token_ids")
         self._check_ids(params.logit_bias or (), "logit_bias")
         replies, restrictor = [], Restrictor(params, self.tokenizer, self.model_vocab_size, self.eos_token_ids)
         for (layout, calling), alike in itertools.groupby(prompts, lambda prompt: (prompt.layout, prompt.calling)):
-            limited = [(prompt, self._max_length(len(prompt.tokens), params)) for prompt in alike]
+            limited = [(prompt, self.max_length(len(prompt.tokens), params)) for prompt in alike]
             grammar = write_grammar(params, layout or Layout(), calling, self.tokenizer.added_token, self.compiler)
             shared = self._shared_request(params, grammar, layout.calls.ends if layout else ())
+            shared = replace(shared, adapter=adapter)
             for prompt, max_length in limited:
-                first = restrictor.restrict(_request_for(prompt, max_length, shared, params, choices), layout)
-                for choice in range(choices):
+                seed = self.seeds.getrandbits(63) if params.seed is None else params.seed
+                first = restrictor.restrict(_request_for(prompt, max_length, shared, params, seed), layout)
+                for choice in range(params.n):
                     stop_if_abandoned()
                     request = replace(first, sampling=replace(first.sampling, choice=choice))
                     replies.append(Reply(self.tokenizer, request, params, prompt.text, layout))
@@ -149,7 +154,7 @@ class Prompter:
         except InvalidRequestError:
             return 0
 
-    def _max_length(self, length: int, params: SamplingParams) -> int:
+    def max_length(self, length: int, params: SamplingParams) -> int:
         wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
         if length + wanted > self.context_tokens:
             size = f"the prompt has {length} tokens and asks for {wanted} more"
@@ -219,16 +224,16 @@ class Prompter:
                 raise InvalidRequestError(problem, param)
 
 
-def _request_for(prompt: Prompt, max_length: int, shared: Request, params: SamplingParams, choices: int) -> Request:
-    tokens, scored = prompt.tokens, params.echo and params.logprobs is not None
+def _request_for(prompt: Prompt, max_length: int, shared: Request, params: SamplingParams, seed: int) -> Request:
+    tokens, scored = prompt.tokens, params.scores_prompt
     return replace(
         shared,
         tokens=tokens,
         report_from=1 if scored else len(tokens),
         max_length=max_length,
-        sampling=sampling_for(len(tokens), shared.sampling, params.seed),
+        sampling=sampling_for(len(tokens), shared.sampling, seed),
         # A snapshot has no logits, so each choice scores its own prompt.
-        family=secrets.token_hex(8) if choices > 1 and not scored else "",
+        family=secrets.token_hex(8) if params.n > 1 and not scored else "",
         task_tokens=prompt.task_tokens,
     )
 

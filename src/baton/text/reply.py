@@ -4,8 +4,10 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from baton.core.params import SamplingParams
-from baton.core.request import Request, Token
+from baton.core.request import FinishReason, Request, Token
 from baton.text.calls.shared.reader import Part
 from baton.text.message import Layout, MessageParser
 from baton.text.stops import StopFilter
@@ -13,6 +15,7 @@ from baton.text.tokenizer import Tokenizer
 
 # A character is four bytes at most, so no more tokens than this can hold the start of an unfinished one.
 _CARRY_TOKENS = 3
+Finish = Literal["stop", "length", "abort"]
 
 
 class PlacedToken(NamedTuple):
@@ -25,9 +28,11 @@ class PlacedToken(NamedTuple):
 class Delta:
     text: str = ""
     tokens: list[PlacedToken] = field(default_factory=list)
-    finish: Literal["stop", "length"] | None = None
+    finish: Finish | None = None
     # For a chat, the same text as reasoning, content and calls.
     parts: list[Part] = field(default_factory=list)
+    # Of the reply alone, whereas an echo's `tokens` begin with the prompt's.
+    token_ids: list[int] = field(default_factory=list)
 
 
 class Reply:
@@ -39,7 +44,9 @@ class Reply:
         prompt_text: str | None,
         layout: Layout | None = None,
     ) -> None:
-        self.request = request
+        self.request, self.params = request, params
+        # With `prompt_logprobs`. The first has no logprob.
+        self.prompt_scores = [] if params.prompt_logprobs is None else [Token(request.tokens[0])]
         self.output_tokens = self.reasoning_tokens = self.cached_tokens = 0
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -52,7 +59,7 @@ class Reply:
         self._parser = MessageParser(layout) if layout else None
         self._markers = {tokenizer.added_token(marker) for marker in layout.markers} if layout else set()
         self._position = request.report_from
-        self._characters = 0
+        self._characters, self._has_decoded = 0, False
         self._prompt_offsets: list[int] = []
         self._opening = Delta()
         if params.echo:
@@ -82,7 +89,7 @@ class Reply:
     def calls(self) -> int:
         return self._parser.calls if self._parser else 0
 
-    def take(self, tokens: list[Token], *, ended: bool) -> Delta:
+    def take(self, tokens: list[Token], *, ended: bool, cause: FinishReason | None = None) -> Delta:
         """Tokens after a stop string are dropped: they were computed before the worker could be told."""
         delta, self._opening = self._opening, Delta()
         stop_token = False
@@ -90,19 +97,29 @@ class Reply:
             if self.stopped_in_text:
                 break
             if self._position < len(self.request.tokens):
-                delta.tokens.append(PlacedToken(token, self._prompt_offsets[self._position]))
+                self._add_prompt_token(delta, token)
             else:
                 stop_token = token.id in self.request.stop_token_ids
-                delta.tokens.append(PlacedToken(token, self._characters))
+                delta.tokens.append(PlacedToken(_listing(token, self.params.logprobs), self._characters))
+                delta.token_ids.append(token.id)
                 self.output_tokens += 1
                 if not stop_token or self._shows_stop:
                     self._add_token(delta, token.id)
             self._position += 1
         if ended:
+            if not (self._has_decoded or self.params.echo):
+                self._decoder.reset()
             rest = "" if self.stopped_in_text else self._stops.feed(self._decoder.decode(b"", final=True))
-            delta.finish = "stop" if stop_token or self.stopped_in_text else "length"
+            delta.finish = "stop" if stop_token or self.stopped_in_text else "abort" if cause == "abort" else "length"
             self._add(delta, rest + self._stops.flush(), ended=True)
         return delta
+
+    def _add_prompt_token(self, delta: Delta, token: Token) -> None:
+        params = self.params
+        if params.prompt_logprobs is not None:
+            self.prompt_scores.append(_listing(token, params.prompt_logprobs))
+        if params.echo and params.logprobs is not None:
+            delta.tokens.append(PlacedToken(_listing(token, params.logprobs), self._prompt_offsets[self._position]))
 
     def _add_token(self, delta: Delta, token: int) -> None:
         may_stop = self.output_tokens > self._min_tokens
@@ -119,7 +136,7 @@ class Reply:
         if parser := self._parser:
             was_reasoning = parser.in_reasoning
             delta.parts += parser.feed(
-                text, ended=ended, cut_short=delta.finish == "length" or bool(self.met_stop_string)
+                text, ended=ended, cut_short=delta.finish in ("length", "abort") or bool(self.met_stop_string)
             )
             self.reasoning_tokens += not ended and (was_reasoning or parser.in_reasoning)
 
@@ -128,7 +145,7 @@ class Reply:
         # A character that the prompt began and the reply does not go on with is no part of the reply.
         if self.output_tokens == 1 and not b"\x80" <= data[:1] <= b"\xbf":
             self._decoder.reset()
-        text = self._decoder.decode(data)
+        text, self._has_decoded = self._decoder.decode(data), True
         self._characters += len(text)
         return text
 
@@ -142,5 +159,10 @@ class Reply:
         added, self._characters = self._characters - len(text), len(text)
         self._prompt_offsets = [max(0, offset - added) for offset in offsets]
         self._opening.text = text
-        if self.request.sampling.top_logprobs is not None:
+        if self.params.logprobs is not None:
             self._opening.tokens.append(PlacedToken(Token(self.request.tokens[0]), 0))
+
+
+def _listing(token: Token, count: int | None) -> Token:
+    """The engine lists as many alternatives for the prompt as for the reply."""
+    return replace(token, top_logprobs=token.top_logprobs[:count]) if len(token.top_logprobs) > (count or 0) else token

@@ -1,6 +1,5 @@
 """Settles how a request's tokens are picked, from what it asks and what the model's authors chose."""
 
-import secrets
 from array import array
 from collections.abc import Mapping
 from typing import Any
@@ -36,14 +35,14 @@ def settle_sampling(
         temperature=chosen("temperature", 1),
         top_p=chosen("top_p", 1),
         top_k=max(0, int(chosen("top_k", 0))),
-        top_logprobs=params.logprobs,
+        top_logprobs=max((one for one in (params.logprobs, params.prompt_logprobs) if one is not None), default=None),
         min_p=chosen("min_p", 0),
         shaping=None if shaping == Shaping(0) else shaping,
     )
 
 
-def sampling_for(prompt_length: int, settled: Sampling, seed: int | None) -> Sampling:
+def sampling_for(prompt_length: int, settled: Sampling, seed: int) -> Sampling:
     if shaping := settled.shaping:
         ban_until = prompt_length + shaping.ban_until if shaping.banned_tokens else 0
         shaping = replace(shaping, prompt_length=prompt_length, ban_until=ban_until)
-    return replace(settled, seed=secrets.randbits(63) if seed is None else seed, shaping=shaping)
+    return replace(settled, seed=seed, shaping=shaping)

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template, as transformers reads them."""
 
+import copy
 import inspect
 import itertools
 import re
@@ -63,6 +64,9 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def copy_of_pretrained(self) -> Any:
+        return copy.deepcopy(self._pretrained)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())

@@ -6,6 +6,7 @@ from baton.core.request import Request
 from baton.core.state import Unit
 from baton.core.step import StepPlan
 from baton.protocol.control import Hello, Report
+from baton.protocol.editions import Edition
 from baton.protocol.messages import Peer, Send
 
 
@@ -17,6 +18,12 @@ class RunStep(NamedTuple):
 
 class InterruptStep(NamedTuple):
     """Nobody wants the running step's result. It must still be answered."""
+
+
+class LoadEdition(NamedTuple):
+    """The steps asked for so far run with the edition before, and later ones with this."""
+
+    edition: Edition
 
 
 class CompileGrammar(NamedTuple):
@@ -67,5 +74,5 @@ class Exit(NamedTuple):
     reason: str
 
 
-_Work = RunStep | InterruptStep | CompileGrammar | StopCompiling | StartCopy | StopCopy
+_Work = RunStep | InterruptStep | LoadEdition | CompileGrammar | StopCompiling | StartCopy | StopCopy
 Action = Hello | Report | Send | _Work | Warn | Note | Exit

@@ -3,9 +3,11 @@
 import math
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.core.experts import Sparsity
 from baton.core.state import Kind, StateSpec
+from baton.protocol.editions import Edition
 from baton.protocol.messages import Fingerprint
 from baton.protocol.receiver import Patience
 
@@ -29,6 +31,10 @@ class WorkerConfig(Struct, frozen=True):
     speculative_tokens: int = 0
     patience: Patience = Patience()
     watchdog_s: float = 30.0
+    edition: Edition = Edition()
+
+    def with_edition(self, edition: Edition) -> "WorkerConfig":
+        return replace(self, edition=edition, fingerprint=self.fingerprint | {"weights": edition.weights.digest})
 
     @property
     def always_hands_off(self) -> bool:

@@ -21,7 +21,7 @@ _RETRYING = "it is retrying a request alone"
 class Exports:
     def __init__(self, config: WorkerConfig, scheduler: Scheduler, actions: list[Action]) -> None:
         self.sender = Sender(config.lease_s)
-        self._config = config
+        self.config = config
         self._scheduler = scheduler
         self._actions = actions
         self._declined: deque[Key] = deque(maxlen=_REMEMBERED_DECLINES)
@@ -53,7 +53,7 @@ class Exports:
         sequence = self._scheduler.sequences.get(transfer)
         if transfer not in self.sender.exports or not sequence or not sequence.holding:
             return None
-        spec = self._config.spec
+        spec = self.config.spec
         for kind, index in units:
             live = range(1) if kind == "state" else spec.live_pages(kind, sequence.goal)
             if kind not in spec.unit_bytes or index not in live:
@@ -76,9 +76,11 @@ class Exports:
 
     def _compute(self, prefill: Prefill) -> None:
         length = len(prefill.tokens)
-        problem = mismatch(self._config.fingerprint, prefill.fingerprint)
-        if not 2 <= length <= self._config.max_length:
-            problem = f"it hands off prompts of 2 to {self._config.max_length} tokens, not {length}"
+        problem = mismatch(self.config.fingerprint, prefill.fingerprint)
+        if not 2 <= length <= self.config.max_length:
+            problem = f"it hands off prompts of 2 to {self.config.max_length} tokens, not {length}"
+        elif not (problem or (edition := self.config.edition).serves(edition.weights.digest, prefill.adapter)):
+            problem = "it lacks the adapter"
         if problem:
             self._carry_out(self.sender.fail(prefill.transfer, problem))
             return
@@ -95,6 +97,7 @@ class Exports:
             max_length=length,
             cache_salt=prefill.cache_salt,
             task_tokens=prefill.task_tokens,
+            adapter=prefill.adapter,
         )
         self._actions.append(Note(f"export of {length - 1} tokens asked for", prefill.transfer))
         sequence = self._scheduler.add(prefill.transfer, request, yields_snapshot=True)

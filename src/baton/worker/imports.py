@@ -36,7 +36,7 @@ class Imports:
         self.pins: dict[str, Pin] = {}
         self.arrived = self.failed = self.copied_bytes = 0
         self._name = name
-        self._config = config
+        self.config = config
         self._scheduler = scheduler
         self._actions, self._outputs = actions, outputs
         self._senders: dict[str, SenderInfo] = {}
@@ -69,10 +69,16 @@ class Imports:
         self._transfer_of[sequence], self._sequence_of[transfer] = transfer, sequence
         self._outputs.append(Output(sequence.id, sender=sender.name))
         self._actions.append(Note(f"import from {sender.name} begun", transfer))
-        receiver_hit = 0 if self._config.always_hands_off else reservation.hit_tokens
+        receiver_hit = 0 if self.config.always_hands_off else reservation.hit_tokens
         tokens, request = list(sequence.tokens), sequence.request
         prefill = Prefill(
-            transfer, tokens, self._config.fingerprint, receiver_hit, request.cache_salt, request.task_tokens
+            transfer,
+            tokens,
+            self.config.fingerprint,
+            receiver_hit,
+            request.cache_salt,
+            request.task_tokens,
+            request.adapter,
         )
         self._carry_out(self.receiver.begin(sender, prefill, reservation.missing, now))
 
@@ -93,7 +99,7 @@ class Imports:
         pin = self.pins.pop(transfer)
         self._scheduler.cache.release(pin)
         if error is None:
-            self.copied_bytes += sum(self._config.spec.unit_bytes[kind] for kind, _ in pin.units)
+            self.copied_bytes += sum(self.config.spec.unit_bytes[kind] for kind, _ in pin.units)
         self._carry_out(self.receiver.copied(transfer, error, now))
 
     def peer_lost(self, name: str) -> None:
@@ -103,7 +109,7 @@ class Imports:
         self._carry_out(self.receiver.tick(now))
         for peer, due in self.unreachable.items():
             if now >= due:
-                self.unreachable[peer] = now + self._config.patience.repeat_s
+                self.unreachable[peer] = now + self.config.patience.repeat_s
                 self._actions.append(Send(peer, Renew(_PROBE + peer.name)))
 
     def _carry_out(self, effects: Iterable[ReceiverEffect]) -> None:

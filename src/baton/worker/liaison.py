@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from baton.protocol.control import Duty, Goodbye, Greet, Hello, Join, Report, Role, ToWorker
+from baton.protocol.control import Duty, Goodbye, Greet, Hello, Join, Report, Role, Staged, ToWorker
 from baton.worker.actions import Exit, Warn
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.05, 1.0
@@ -25,7 +25,7 @@ class SetTimer(NamedTuple):
 
 
 # A `Join` is sent over a new link, and answered with `link_ended`. Reports and a goodbye follow it there.
-LiaisonAction = Join | Report | Goodbye | HangUp | TellProcess | SetTimer | Exit | Warn
+LiaisonAction = Join | Report | Staged | Goodbye | HangUp | TellProcess | SetTimer | Exit | Warn
 
 
 class _Link(Enum):
@@ -45,8 +45,8 @@ class Liaison:
         self._process_is_up = False
         self._retry_s, self._last_problem = _FIRST_RETRY_S, ""
 
-    def from_process(self, message: Hello | Report) -> list[LiaisonAction]:
-        if isinstance(message, Report):
+    def from_process(self, message: Hello | Report | Staged) -> list[LiaisonAction]:
+        if not isinstance(message, Hello):
             return [message] if self._link is _Link.OPEN else []
         if not self._process_is_up:
             self._process_is_up = True

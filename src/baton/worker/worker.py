@@ -7,6 +7,7 @@ from baton.core.errors import GenerationError, GrammarError
 from baton.core.request import FinishReason
 from baton.core.step import Constraint, StepResult
 from baton.protocol.control import (
+    Adopt,
     Cancel,
     Counters,
     Greet,
@@ -20,12 +21,23 @@ from baton.protocol.control import (
     ToWorker,
     WorkerStatus,
 )
+from baton.protocol.editions import Edition
 from baton.protocol.messages import Peer, PeerMessage, ToSender
 from baton.protocol.sharing import SharedFields
 from baton.scheduler.pacing import Pacer
 from baton.scheduler.scheduler import Outcome, Scheduler
 from baton.scheduler.sequence import Sequence
-from baton.worker.actions import Action, CompileGrammar, Exit, InterruptStep, Note, RunStep, StopCompiling, Warn
+from baton.worker.actions import (
+    Action,
+    CompileGrammar,
+    Exit,
+    InterruptStep,
+    LoadEdition,
+    Note,
+    RunStep,
+    StopCompiling,
+    Warn,
+)
 from baton.worker.config import WorkerConfig
 from baton.worker.exports import Exports
 from baton.worker.imports import Imports
@@ -84,6 +96,8 @@ class Worker:
             self._cancel(message.attempt)
         elif isinstance(message, Greet):
             self._forget_router()
+        elif isinstance(message, Adopt):
+            self._adopt(message.edition)
         elif isinstance(message, Ping):
             self._reported = None
         return self._settle(now)
@@ -161,12 +175,24 @@ class Worker:
         running = len(scheduler.sequences) - scheduler.waiting_count
         waiting = scheduler.waiting_count + len(self._compiling)
         leases, transports = len(sender.exports), dict(self._transports)
-        return WorkerStatus(self._watchdog.stuck, running, waiting, pools, counters, leases, transports)
+        return WorkerStatus(
+            self._watchdog.stuck, running, waiting, pools, counters, leases, transports, self.config.edition.number
+        )
 
     def hello(self) -> Hello:
         config, status, keys = self.config, self.status(), self._index.published_keys()
         length, rows, page_tokens = config.max_length, config.max_sequences, config.spec.page_tokens
-        return Hello(self.peer, config.fingerprint, length, rows, status, keys, page_tokens, self._hardware)
+        return Hello(
+            self.peer,
+            config.fingerprint,
+            length,
+            rows,
+            status,
+            keys,
+            page_tokens,
+            self._hardware,
+            edition=config.edition,
+        )
 
     def audit(self) -> None:
         """Raises AssertionError unless every held page and slot has a live owner and every pool adds up."""
@@ -182,6 +208,21 @@ class Worker:
         self._outputs.clear()
         self._reported = None
         self._actions.append(self.hello())
+
+    def _adopt(self, edition: Edition) -> None:
+        """What is left of the edition before is exports, and requests whose cancellation was deferred."""
+        before, reason = self.config.edition, "its weights or its adapter were replaced"
+        for sequence in list(self.scheduler.sequences.values()):
+            if edition.serves(before.weights.digest, sequence.request.adapter):
+                continue
+            if sequence.yields_snapshot:
+                self.exports.fail(sequence, reason)
+            else:
+                self._end(sequence, "error", reason)
+        if (edition.weights.digest, edition.cache_resets) != (before.weights.digest, before.cache_resets):
+            self.scheduler.cache.forget()
+        self.config = self.imports.config = self.exports.config = self.config.with_edition(edition)
+        self._actions.append(LoadEdition(edition))
 
     def _submit(self, submit: Submit) -> None:
         request = submit.request

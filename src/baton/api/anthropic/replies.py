@@ -51,6 +51,8 @@ class MessagesWriter(Writer):
     def _ending(self, finish: str | None) -> Json:
         if self._only_caches or finish == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
+        if finish == "abort":
+            return {"stop_reason": "pause_turn", "stop_sequence": None}
         (reply,) = self.generation.replies
         reason = "stop_sequence" if reply.met_stop_string else "tool_use" if reply.calls else "end_turn"
         return {"stop_reason": reason, "stop_sequence": reply.met_stop_string}

@@ -8,10 +8,11 @@ from baton.api.errors import Problem
 from baton.api.openai.requests import OpenAIBody, StreamOptions
 from baton.api.writer import Context, Json, Writer
 from baton.core.request import Token
-from baton.text.reply import Delta
+from baton.text.reply import Delta, Reply
+from baton.text.scores import by_token_id
 
 
-class _Writer(Writer):
+class OpenAIWriter(Writer):
     names_events = False
     id_prefix: str
     whole_object: str
@@ -19,9 +20,9 @@ class _Writer(Writer):
 
     def __init__(self, context: Context, body: OpenAIBody) -> None:
         super().__init__(context, body)
-        self._choices_per_prompt = body.n or 1
+        self._params = self.generation.replies[0].params
+        self._gives_ids, self._names_by_id = bool(body.return_token_ids), bool(body.return_tokens_as_token_ids)
         self._options = body.stream_options or StreamOptions()
-        self._with_logprobs = self.generation.replies[0].request.sampling.top_logprobs is not None
         self._header = {"id": f"{self.id_prefix}-{self._uid}", "created": self._created, "model": self._model}
 
     async def whole(self) -> Json:
@@ -30,12 +31,18 @@ class _Writer(Writer):
             choices.append(self._choice(index, whole, streamed=False))
             # With logprobs, all of them at once could stall other streams for seconds.
             await asyncio.sleep(0)
-        return {**self._header, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return {
+            **self._header,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+        } | self._opening()
 
     async def events(self) -> AsyncIterator[Json]:
         header, options = {**self._header, "object": self.chunk_object}, self._options
+        opening = self._opening()
         async for index, delta in self.generation.deltas():
-            chunk = {**header, "choices": [self._choice(index, delta, streamed=True)]}
+            chunk, opening = {**header, "choices": [self._choice(index, delta, streamed=True)], **opening}, {}
             if options.include_usage:
                 chunk["usage"] = self._usage() if options.continuous_usage_stats else None
             yield chunk
@@ -45,10 +52,21 @@ class _Writer(Writer):
     def error_event(self, problem: Problem) -> Json:
         return problem.for_openai()
 
+    def _opening(self) -> Json:
+        """More fields for the whole reply, or for its first chunk."""
+        return {}
+
     def _choice(self, index: int, delta: Delta, *, streamed: bool) -> Json:
-        logprobs = self._logprobs(delta) if self._with_logprobs else None
+        logprobs = self._logprobs(delta) if self._params.logprobs is not None else None
         finish = "tool_calls" if delta.finish == "stop" and self.generation.replies[index].calls else delta.finish
-        return {"index": index, **self._content(index, delta, streamed), "logprobs": logprobs, "finish_reason": finish}
+        content = self._content(index, delta, streamed) | ({"token_ids": delta.token_ids} if self._gives_ids else {})
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish}
+
+    def _about_prompt(self, reply: Reply) -> Json:
+        fields: Json = {"prompt_token_ids": reply.request.tokens} if self._gives_ids else {}
+        if reply.prompt_scores:
+            fields["prompt_logprobs"] = [by_token_id(token, self._tokenizer) for token in reply.prompt_scores]
+        return fields
 
     def _content(self, index: int, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
@@ -58,7 +76,7 @@ class _Writer(Writer):
 
     def _usage(self) -> Json:
         replies = self.generation.replies
-        first_choices = replies[:: self._choices_per_prompt]
+        first_choices = replies[:: self._params.n]
         prompt_tokens = sum(len(reply.request.tokens) for reply in first_choices)
         completion_tokens = sum(reply.output_tokens for reply in replies)
         return {
@@ -70,6 +88,8 @@ class _Writer(Writer):
         }
 
     def _name(self, token: int) -> str:
+        if self._names_by_id:
+            return f"token_id:{token}"
         data = self._tokenizer.token_bytes(token)
         try:
             return data.decode()
@@ -77,11 +97,18 @@ class _Writer(Writer):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class CompletionWriter(_Writer):
+class CompletionWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
+    def __init__(self, context: Context, body: OpenAIBody) -> None:
+        super().__init__(context, body)
+        self._begun: set[int] = set()
+
     def _content(self, index: int, delta: Delta, streamed: bool) -> Json:
-        return {"text": delta.text}
+        if index in self._begun:
+            return {"text": delta.text}
+        self._begun.add(index)
+        return {"text": delta.text, **self._about_prompt(self.generation.replies[index])}
 
     def _logprobs(self, delta: Delta) -> Json:
         return {
@@ -101,13 +128,16 @@ class CompletionWriter(_Writer):
         return alternatives
 
 
-class ChatWriter(_Writer):
+class ChatWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, context: Context, body: OpenAIBody) -> None:
         super().__init__(context, body)
         # For each choice that has begun, how many calls it has sent.
         self._calls_sent: dict[int, int] = {}
+
+    def _opening(self) -> Json:
+        return self._about_prompt(self.generation.replies[0])
 
     def _content(self, index: int, delta: Delta, streamed: bool) -> Json:
         message: Json = {} if index in self._calls_sent else {"role": "assistant"}

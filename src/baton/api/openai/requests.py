@@ -11,7 +11,7 @@ from baton.core.errors import InvalidRequestError
 from baton.core.params import MAX_TOP_LOGPROBS, SamplingParams, check_number
 from baton.text.conversation import Conversation, Message, unsupported
 
-MAX_CHOICES_PER_PROMPT, MAX_CHOICES = 128, 2048
+MAX_CHOICES = 2048
 ANY_OBJECT = {"type": "object"}
 
 
@@ -64,9 +64,6 @@ class OpenAIBody(GeneratingBody, kw_only=True):
         "logits_processors": ([],),
         "modalities": (["text"], []),
         "prompt_embeds": (),
-        "prompt_logprobs": (),
-        "return_token_ids": (False,),
-        "return_tokens_as_token_ids": (False,),
         "structural_tag": (),
         "suffix": ("",),
         "use_beam_search": (False,),
@@ -86,6 +83,9 @@ class OpenAIBody(GeneratingBody, kw_only=True):
     ignore_eos: bool | None = None
     echo: bool | None = None
     n: int | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -93,15 +93,13 @@ class OpenAIBody(GeneratingBody, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
 
-    def _choices(self, prompts: int) -> int:
-        check_number("n", self.n, int, 1, MAX_CHOICES_PER_PROMPT)
-        if (total := prompts * (self.n or 1)) > MAX_CHOICES:
-            raise InvalidRequestError(f"the prompts ask for {total} choices; the limit is {MAX_CHOICES}", "prompt")
-        return self.n or 1
-
     def _openai_params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         check_number("max_completion_tokens", self.max_completion_tokens, int, 1, 2**31)
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         return self._params(
+            n=1 if self.n is None else self.n,
+            prompt_logprobs=self.prompt_logprobs,
             max_tokens=self.max_completion_tokens or max_tokens,
             min_tokens=self.min_tokens or 0,
             min_p=self.min_p,
@@ -152,12 +150,12 @@ class CompletionBody(OpenAIBody, kw_only=True):
     logprobs: int | None = None
     add_special_tokens: bool | None = None
 
-    def call(self) -> Call:
-        params, prompts = (
-            self._openai_params(16 if self.max_tokens is None else self.max_tokens, self.logprobs),
-            self._prompts(),
-        )
-        return Call(prompts, params, self._choices(len(prompts)), self.add_special_tokens is not False)
+    def call(self, default_max_tokens: int | None = 16) -> Call:
+        max_tokens = default_max_tokens if self.max_tokens is None else self.max_tokens
+        params, prompts = self._openai_params(max_tokens, self.logprobs), self._prompts()
+        if (total := len(prompts) * params.n) > MAX_CHOICES:
+            raise InvalidRequestError(f"the prompts ask for {total} choices; the limit is {MAX_CHOICES}", "prompt")
+        return Call(prompts, params, self.add_special_tokens is not False)
 
     def _prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -241,7 +239,7 @@ class ChatBody(OpenAIBody, kw_only=True):
         if self.echo:
             raise unsupported("echo, in a chat,", "echo")
         params = self._openai_params(self.max_tokens, (self.top_logprobs or 0) if self.logprobs else None)
-        return Call([self.conversation()], params, self._choices(1))
+        return Call([self.conversation()], params)
 
     def conversation(self) -> Conversation:
         return Conversation(

@@ -29,8 +29,8 @@ const menuMayBeOpen = () => byId("workers").querySelector(CSS.supports("selector
 
 function draw(status, activity) {
   byId("model").textContent = status.model;
-  const promise = status.same_answer ? "" : " · the same-answer promise is off";
-  byId("summary").textContent = `${status.requests} live request${status.requests === 1 ? "" : "s"}${promise}`;
+  const notes = (status.paused ? " · paused" : "") + (status.same_answer ? "" : " · the same-answer promise is off");
+  byId("summary").textContent = `${status.requests} live request${status.requests === 1 ? "" : "s"}${notes}`;
   // New rows would close an open menu, or swallow a click that has begun.
   if (!pointerIsDown && !menuMayBeOpen()) {
     byId("workers").replaceChildren(...status.workers.map((worker) => workerRow(worker, changeWorker)));

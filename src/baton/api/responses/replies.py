@@ -163,7 +163,7 @@ class ResponsesWriter(Writer):
 
 
 def _status(finish: str | None) -> str:
-    return "incomplete" if finish == "length" else "completed"
+    return "incomplete" if finish in ("length", "abort") else "completed"
 
 
 def _part(block: Block) -> Json:

@@ -43,9 +43,12 @@ class NativeBackend(Backend, frozen=True):
 
     def start(self, graph: Graph, weights: SharedMemory, capacity: Capacity, device: str, threads: int) -> CpuExecutor:
         layout = self.layout(graph)
-        views = ((spec, layout.view(weights, index)) for index, spec in enumerate(graph.weights))
-        operands = [view if spec.use == "plain" else _matrix(spec, view, self.same_bits) for spec, view in views]
-        return CpuExecutor(graph, operands, capacity, _native.Machine(self.kernels, threads))
+
+        def operands_in(memory: SharedMemory) -> list[object]:
+            views = ((spec, layout.view(memory, index)) for index, spec in enumerate(graph.weights))
+            return [view if spec.use == "plain" else _matrix(spec, view, self.same_bits) for spec, view in views]
+
+        return CpuExecutor(graph, weights, operands_in, capacity, _native.Machine(self.kernels, threads))
 
 
 def _matrix(spec: WeightSpec, memory: Array, same_bits: bool) -> SimpleNamespace:

@@ -1,17 +1,17 @@
 """Records a graph as native programs and replays them."""
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import fields
+from msgspec.structs import asdict
 
 from baton.backends.buffers import allocate_buffers, buffers_of
 from baton.backends.cpu import _native
 from baton.backends.executor import Batch, Capacity, Pick, Picked
-from baton.backends.graph import Graph, Op, Rows, WeightId
+from baton.backends.graph import Graph, Op, Rows, weight_fields
 from baton.backends.memory import SharedMemory
 from baton.backends.state import LayerState
 from baton.backends.weight import Array
@@ -22,7 +22,6 @@ _HEAD_ROWS = 48
 # The attention kernel reads up to four vectors past the last page.
 _POOL_PADDING_BYTES = 256
 _LINE_FLOATS = 16
-_fields_of = cache(fields)
 Buffers = dict[int, Array]
 
 
@@ -47,8 +46,15 @@ def _carried(graph: Graph, before: list[Op], after: list[Op]) -> list[Rows]:
 class CpuExecutor:
     """Only the ops up to the last that stores state run on every row. The others join the head."""
 
-    def __init__(self, graph: Graph, weights: Sequence[object], capacity: Capacity, machine: _native.Machine) -> None:
-        self._weights, self._machine = weights, machine
+    def __init__(
+        self,
+        graph: Graph,
+        weights: SharedMemory,
+        operands_in: Callable[[SharedMemory], Sequence[object]],
+        capacity: Capacity,
+        machine: _native.Machine,
+    ) -> None:
+        self._operands_in, self._machine, self._adapts = operands_in, machine, graph.adapts
         self._max_rows, self._page_tokens, self._page_type = capacity.max_rows, capacity.page_tokens, graph.page_type
         self._vocab_size = min(capacity.vocab_size, graph.logits.width)
         self.pages: dict[Kind, SharedMemory] = {}
@@ -66,8 +72,12 @@ class CpuExecutor:
         self._head_buffers = allocate_buffers(rest + graph.head, widths, partial(_aligned_rows, _HEAD_ROWS), ends)
         # The rows are selected already.
         self._head_buffers[graph.selected.buffer] = _view(self._head_buffers, graph.hidden)
-        self._body, self._head = self.program(body), self.program(rest + graph.head, self._head_buffers)
         self._logits = _view(self._head_buffers, graph.logits)
+        self._body_ops, self._head_ops = body, rest + graph.head
+        # For the rows of the program that runs next.
+        self._row_adapters = np.zeros(max(self._max_rows, _HEAD_ROWS), np.int64)
+        self.replace_weights(weights)
+        self.set_adapters({})
 
     @property
     def interrupted(self) -> bool:
@@ -84,6 +94,14 @@ class CpuExecutor:
     def check(self) -> None:
         """A failed step leaves nothing behind on a CPU."""
 
+    def replace_weights(self, weights: SharedMemory) -> None:
+        self._weights = self._operands_in(weights)
+        self._body, self._head = self.program(self._body_ops), self.program(self._head_ops, self._head_buffers)
+
+    def set_adapters(self, adapters: Mapping[str, SharedMemory]) -> None:
+        self._adapters = dict(adapters)
+        self._addresses = {digest: memory.bytes.ctypes.data for digest, memory in adapters.items()}
+
     def copy_page(self, kind: Kind, source: int, destination: int) -> None:
         self.pools[kind][destination] = self.pools[kind][source]
 
@@ -91,6 +109,8 @@ class CpuExecutor:
         if not 0 < len(batch.tokens) <= self._max_rows:
             raise ValueError(f"a step of {len(batch.tokens)} tokens does not fit {self._max_rows} rows")
         self._batch = batch
+        if self._adapts:
+            self._batch_adapters = self._row_adapters[:] = batch.row_adapters(self._addresses, len(self._row_adapters))
         self._machine.run(self._body, batch)
 
     def pick(self, rows: Sequence[int], picks: Sequence[Pick]) -> list[Picked]:
@@ -105,23 +125,25 @@ class CpuExecutor:
         chosen = np.array(rows)
         for whole in self._carried:
             self._head_buffers[whole.buffer][: len(rows)] = self._buffers[whole.buffer][chosen]
+        if self._adapts:
+            self._row_adapters[: len(rows)] = self._batch_adapters[chosen]
         self._machine.run(self._head, self._batch.of_rows(chosen))
         return self._logits[: len(rows)]
 
     def program(self, ops: Sequence[Op], buffers: Buffers | None = None) -> _native.Program:
         program, operand = _native.Program(), partial(self._operand, buffers or self._buffers)
-        paging = {"page_tokens": self._page_tokens, "page_type": self._page_type}
+        shared = {"page_tokens": self._page_tokens, "page_type": self._page_type, "row_adapters": self._row_adapters}
         for op in ops:
-            named = {field.name: operand(getattr(op, field.name), field.type) for field in _fields_of(type(op))}
-            program.add(type(op).__name__, SimpleNamespace(**named, **paging))
+            named = {name: operand(value, name in weight_fields(type(op))) for name, value in asdict(op).items()}
+            program.add(type(op).__name__, SimpleNamespace(**named, **shared))
         return program
 
-    def _operand(self, buffers: Buffers, value: Any, declared_type: object) -> object:
+    def _operand(self, buffers: Buffers, value: Any, is_weight: bool) -> object:
         """A field of an op, with memory in place of whatever names some."""
         if isinstance(value, Rows):
             return _view(buffers, value)
         if isinstance(value, LayerState):
             return self.pools[value.kind][:, value.columns(self._page_tokens)]
-        if value is not None and declared_type in (WeightId, WeightId | None):
+        if value is not None and is_weight:
             return self._weights[value]
         return value

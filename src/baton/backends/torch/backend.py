@@ -18,6 +18,7 @@ class TorchBackend(Backend, frozen=True):
         "Norm",
         "Linear",
         "BundledLinear",
+        "Adapt",
         "Route",
         "WeightedSum",
         "Elementwise",

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ class TorchExecutor:
         max_rows, max_spans, max_length = capacity.max_rows, capacity.max_spans, capacity.max_length
         self.interrupted, self.progress = False, 0
         self._graph, self._device, self._max_rows = graph, torch.device(device), max_rows
+        self._adapts, self._addresses = graph.adapts, dict[str, int]()
         self._on_gpu = self._device.type == "cuda"
         self._vocab_size = min(capacity.vocab_size, graph.logits.width)
         torch.set_num_threads(threads)
@@ -64,6 +65,18 @@ class TorchExecutor:
         if self._on_gpu:
             torch.cuda.synchronize(self._device)
 
+    def replace_weights(self, weights: SharedMemory) -> None:
+        """In place, because the recorded steps hold their addresses."""
+        with self._on_device():
+            for own, new in zip(self.tensors.weights, self.tensors.read(weights), strict=True):
+                own.copy_(new)
+                self.progress += 1
+
+    def set_adapters(self, adapters: Mapping[str, SharedMemory]) -> None:
+        with self._on_device():
+            self.tensors.set_adapters(adapters)
+        self._addresses = {digest: tensor.data_ptr() for digest, tensor in self.tensors.adapters.items()}
+
     def copy_page(self, kind: Kind, source: int, destination: int) -> None:
         with self._on_device():
             self.tensors.pools[kind][destination].copy_(self.tensors.pools[kind][source])
@@ -84,7 +97,7 @@ class TorchExecutor:
         top_count = min(self._vocab_size, max((pick.top_logprobs for pick in picks), default=0))
         top_count = max(0, top_count)
         with self._on_device():
-            picked = torch.empty(len(rows), 2 + 2 * top_count, device=self._device)
+            picked = torch.empty(len(rows), 3 + 2 * top_count, device=self._device)
             for first in range(0, len(rows), HEAD_ROWS):
                 some = slice(first, first + HEAD_ROWS)
                 logits = self._logits(rows[some])
@@ -104,6 +117,8 @@ class TorchExecutor:
 
     def _forward(self, batch: Batch, rows: int) -> None:
         self.inputs.load(batch)
+        if self._adapts:
+            upload(batch.row_adapters(self._addresses, rows), self._device, self.tensors.row_adapters)
         self.ops.load(batch, rows)
         self._run([self._recordings[rows].replay] if self._recordings else self._body(rows))
 

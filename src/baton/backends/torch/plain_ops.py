@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.backends import graph as ops
+from baton.backends.adapters import unpack_site
 from baton.backends.executor import Batch, BatchSpan
 from baton.backends.graph import Op
 from baton.backends.torch.inputs import Step
@@ -49,6 +50,7 @@ class PlainOps:
             ops.Norm: self._norm,
             ops.Linear: self._linear,
             ops.BundledLinear: self._bundled_linear,
+            ops.Adapt: self._adapt,
             ops.Route: self._route,
             ops.WeightedSum: self._weighted_sum,
             ops.Elementwise: self._elementwise,
@@ -126,6 +128,14 @@ class PlainOps:
             chosen = choices == index
             y[chosen] = functional.linear(x[chosen], matrices[index], None if biases is None else biases[index])
         self._put(op, step, self._activated(y, op, op.matrices))
+
+    def _adapt(self, op: ops.Adapt, step: Step) -> None:
+        x, out = self._rows(op.x, step.rows), self._rows(op.out, step.rows)
+        for adapter in self._tensors.adapters.values():
+            rows = self._tensors.row_adapters[: step.rows] == adapter.data_ptr()
+            if rows.any() and (site := unpack_site(adapter.numpy(), op.site, op.x.width, op.out.width)):
+                down, scales, up = map(torch.from_numpy, site)
+                out[rows] += (x[rows] @ down.T * scales) @ up.T * op.scale
 
     def _activated(self, y: Tensor, op: ops.Linear | ops.BundledLinear, matrix: ops.WeightId) -> Tensor:
         y, up = (y[..., 0::2], y[..., 1::2]) if self._tensors.graph.weights[matrix].use == "gated" else (y, 1)

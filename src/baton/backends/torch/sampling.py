@@ -15,7 +15,7 @@ Draw = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 def pick_tokens(draw: Draw, logits: Tensor, vocab_size: int, picks: Sequence[Pick], top_count: int) -> Tensor:
-    """A row for each pick: its token, its logprob, the `top_count` likeliest tokens, and their logprobs."""
+    """A row for each pick: its token, its logprob, its rank, the `top_count` likeliest tokens, and their logprobs."""
     settings = [
         (p.known_token, p.temperature, p.top_k or vocab_size, p.top_p, p.uniform, p.min_p, p.top_logprobs)
         for p in picks
@@ -23,19 +23,29 @@ def pick_tokens(draw: Draw, logits: Tensor, vocab_size: int, picks: Sequence[Pic
     changes = [(row, pick.adjustment) for row, pick in enumerate(picks) if pick.adjustment]
     steered = _adjusted(logits, changes) if changes else logits
     drawn = draw(logits, steered, upload(np.array(settings, np.float64), logits.device), vocab_size)
+    is_scored = any(pick.top_logprobs >= 0 for pick in picks)
+    own = torch.cat([drawn[:, :2], _rank(logits[:, :vocab_size], drawn[:, :1]) if is_scored else drawn[:, :1]], 1)
     if not top_count:
-        return drawn[:, :2]
+        return own
     listed = _likeliest(logits[:, :vocab_size], top_count)
-    return torch.cat([drawn[:, :2], listed.float(), logits.gather(1, listed) - drawn[:, 2:3] - drawn[:, 3:]], 1)
+    return torch.cat([own, listed.float(), logits.gather(1, listed) - drawn[:, 2:3] - drawn[:, 3:]], 1)
 
 
 def as_picked(rows: list[list[float]], picks: Sequence[Pick], top_count: int) -> list[Picked]:
     """From the rows that `pick_tokens` gives."""
     picked = []
-    for (token, logprob, *top), pick in zip(rows, picks, strict=True):
+    for (token, logprob, rank, *top), pick in zip(rows, picks, strict=True):
         likeliest = list(zip(map(int, top[:top_count]), top[top_count:], strict=True))
-        picked.append(Picked(int(token), logprob, likeliest[: max(0, pick.top_logprobs)]))
+        picked.append(
+            Picked(int(token), logprob, likeliest[: max(0, pick.top_logprobs)], int(rank) * (pick.top_logprobs >= 0))
+        )
     return picked
+
+
+def _rank(logits: Tensor, tokens: Tensor) -> Tensor:
+    own = logits.gather(1, tokens.long().clamp(0, logits.shape[1] - 1))
+    is_lower_id = torch.arange(logits.shape[1], device=logits.device) < tokens
+    return 1 + torch.where(is_lower_id, logits >= own, logits > own).sum(1, keepdim=True).float()
 
 
 def _likeliest(logits: Tensor, count: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -35,6 +36,12 @@ def upload(values: Array, device: torch.device, into: Tensor | None = None) -> T
     return into[: len(values)].copy_(tensor, non_blocking=True)
 
 
+def _as_tensor(values: Array) -> Tensor:
+    # The memory is read-only, which PyTorch cannot express.
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(values)
+
+
 class Tensors:
     def __init__(
         self,
@@ -51,17 +58,17 @@ class Tensors:
         Quantized ones are `packed`, or else decoded already.
         """
         self.graph, self.device, self.page_tokens = graph, device, sizes.page_tokens
-        layout, ids = (PackedLayout if packed else DecodedLayout)(graph), range(len(graph.weights))
+        self._layout = (PackedLayout if packed else DecodedLayout)(graph)
         self.packings = [packing_of(spec) if packed else None for spec in graph.weights]
         types = (
             QUANTIZED_FACTORS if one.encoding.groups else getattr(torch, one.encoding.dtype) for one in graph.weights
         )
         # The type in which each is multiplied.
         self.factor_types: list[torch.dtype] = [one if one in narrow_types else torch.float32 for one in types]
-        self.weights = [self._load(index, layout.view(memory, index)) for index in ids]
-        products = [weights_of(op) for op in [*graph.body, *graph.head] if isinstance(op, Linear | BundledLinear)]
-        for bias in {bias for matrix, bias in products if graph.weights[matrix].use == "gated" and bias is not None}:
-            self.weights[bias] = torch.stack(self.weights[bias].chunk(2, -1), -1).flatten(-2)
+        self.weights = list(self.read(memory))
+        # Each adapter's bytes by its digest, and for each row of a step, the address of its own or 0.
+        self.adapters: dict[str, Tensor] = {}
+        self.row_adapters = torch.zeros(sizes.max_rows, dtype=torch.int64, device=device)
         forms = list(zip(graph.buffer_widths, self._buffer_types(), strict=True))
         rows, ends = sizes.max_rows, [graph.selected, graph.logits]
         self._buffers = allocate_buffers(graph.body, forms, lambda form: self._allocate(rows, *form), [graph.hidden])
@@ -71,6 +78,20 @@ class Tensors:
         # A row of bytes per page or slot.
         units = graph.state_spec(self.page_tokens).unit_bytes
         self.pools = {kind: self._pool(kind, sizes.pool_sizes[kind], size) for kind, size in units.items()}
+
+    def read(self, memory: SharedMemory) -> Iterator[Tensor]:
+        """Copies of the weights, as the kernels take them."""
+        specs, ops = self.graph.weights, [*self.graph.body, *self.graph.head]
+        products = [weights_of(op) for op in ops if isinstance(op, Linear | BundledLinear)]
+        gated_biases = {bias for matrix, bias in products if specs[matrix].use == "gated"}
+        for index in range(len(specs)):
+            weight = self._load(index, self._layout.view(memory, index))
+            yield torch.stack(weight.chunk(2, -1), -1).flatten(-2) if index in gated_biases else weight
+
+    def set_adapters(self, adapters: Mapping[str, SharedMemory]) -> None:
+        self.adapters = {digest: tensor for digest, tensor in self.adapters.items() if digest in adapters}
+        for digest in adapters.keys() - self.adapters.keys():
+            self.adapters[digest] = _as_tensor(adapters[digest].bytes).to(self.device, copy=True)
 
     def rows(self, rows: Rows, count: int) -> Tensor:
         return self._buffers[rows.buffer][:count, rows.column : rows.column + rows.width]
@@ -86,13 +107,11 @@ class Tensors:
     def _load(self, index: int, values: Array) -> Tensor:
         spec, packed = self.graph.weights[index], self.packings[index] is not None
         stored: torch.dtype = torch.int32 if packed else getattr(torch, spec.encoding.dtype)
-        # The memory is read-only, which PyTorch cannot express.
-        with warnings.catch_warnings(action="ignore"):
-            tensor = torch.from_numpy(values).view(stored).reshape(*spec.shape[:-1], -1)
+        tensor = _as_tensor(values).view(stored).reshape(*spec.shape[:-1], -1)
         dtype, inputs = stored if packed else self.factor_types[index], tensor.shape[-1]
         padding = 0 if packed else -inputs % _ALIGNMENT
         if spec.use == "plain" or (spec.use != "gated" and not padding and dtype == stored):
-            return tensor.to(self.device, dtype)
+            return tensor.to(self.device, dtype, copy=True)
         loaded = torch.zeros(*spec.shape[:-1], inputs + padding, dtype=dtype, device=self.device)[..., :inputs]
         # A gated matrix has its gate and up rows in turn.
         halves = 2 if spec.use == "gated" else 1

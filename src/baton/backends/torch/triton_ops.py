@@ -16,6 +16,7 @@ from baton.backends.executor import Batch
 from baton.backends.graph import Op
 from baton.backends.torch.inputs import Step
 from baton.backends.torch.kernels import rowwise, sampling
+from baton.backends.torch.launches.adapters import AdapterLaunches
 from baton.backends.torch.launches.attention import AnyAttention, AttentionLaunches, ropes_taken_over
 from baton.backends.torch.launches.launch import Launch
 from baton.backends.torch.launches.products import ProductLaunches
@@ -33,6 +34,7 @@ class TritonOps:
         self._chip, self._plain, self._packings = chip, PlainOps(tensors), tensors.packings
         self._products = ProductLaunches(tensors, chip, max_rows)
         self._attention = AttentionLaunches(tensors, chip, max_rows)
+        self._adapters = AdapterLaunches(tensors, chip, max_rows)
         by_row, recurrent = RowwiseLaunches(tensors, chip), RecurrenceLaunches(tensors, chip)
         self._single_launches: dict[type[Op], Callable[[Any, Step], Launch]] = {
             ops.Embed: by_row.quantized_embed,
@@ -92,6 +94,8 @@ class TritonOps:
                     if op.choices and op.choices != listed:
                         yield from self._products.list_rows(listed := op.choices, op.matrices, step)
                     yield self._products.bundled_linear(op, step)
+                case ops.Adapt():
+                    yield from self._adapters.adapt(op, step)
                 case ops.Attention() | ops.LatentAttention():
                     yield self._attention.stage(op, step, ropes[op][0].angles if ropes[op] else None)
                     yield from self._attention.attend(op, step)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,27 @@ _ROOTS = "model.", "backbone.", "model.language_model.", "language_model.model."
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
+Arrange = Callable[[list[Weight]], list[Weight]]
+
+
+class AdapterSite(NamedTuple):
+    """Linear layers that an adapter may add to, by their names and outputs, and how those are put in order."""
+
+    widths: dict[str, int]
+    inputs: int
+    arrange: Arrange = list
+
+
 class ModelBlocks:
     """A family sets the attributes in which it differs, such as `epsilon`, before it uses the blocks."""
 
-    def __init__(self, checkpoint: Checkpoint, graph: GraphBuilder, served_tokens: int | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, graph: GraphBuilder, served_tokens: int | None = None, *, adapts: bool = False
+    ) -> None:
         """`served_tokens` is the context that was asked for, if any. LongRoPE's frequencies depend on it."""
         self.checkpoint = checkpoint
         self.graph = graph
+        self.adapter_sites: list[AdapterSite] | None = [] if adapts else None
         self.epsilon = 1e-6
         # Added to the stored weights of every RMS norm.
         self.norm_offset = 0.0
@@ -114,7 +128,7 @@ class ModelBlocks:
         *,
         activation: Activation = "none",
         gated: bool = False,
-        arrange: Callable[[list[Weight]], list[Weight]] = list,
+        arrange: Arrange = list,
         add_to: Rows | None = None,
     ) -> Rows:
         """The named linear layers as one product, with their outputs side by side unless `arrange` reorders them."""
@@ -124,8 +138,35 @@ class ModelBlocks:
             return Weight.stack(arrange(stored))
 
         matrix, biases = stacked("weight", x.width), stacked("bias") if bias else None
-        scale = self.residual_scale if add_to else 1.0
-        return self.graph.linear(x, matrix, biases, activation=activation, gated=gated, scale=scale, add_to=add_to)
+        mixed = [widths] if arrange is not list else [{name: width} for name, width in widths.items()]
+        sites = [AdapterSite(some, x.width, arrange) for some in mixed]
+        return self.adaptable(x, matrix, biases, sites, activation=activation, gated=gated, add_to=add_to)
+
+    def adaptable(
+        self,
+        x: Rows,
+        matrix: Weight,
+        biases: Weight | None,
+        sites: Sequence[AdapterSite],
+        *,
+        activation: Activation = "none",
+        gated: bool = False,
+        add_to: Rows | None = None,
+    ) -> Rows:
+        """A product whose outputs are those of these sites, side by side."""
+        graph, scale = self.graph, self.residual_scale if add_to else 1.0
+        if self.adapter_sites is None:
+            return graph.linear(x, matrix, biases, activation=activation, gated=gated, scale=scale, add_to=add_to)
+        if gated or activation != "none":
+            # An adapter's part comes before the activation, which therefore cannot be fused.
+            out = self.adaptable(x, matrix, biases, sites)
+            halves = out.split(*[out.width // 2] * 2) if gated else [out]
+            return graph.elementwise(*halves, activation=activation, scale=scale, add_to=add_to)
+        out = graph.linear(x, matrix, biases, scale=scale, add_to=add_to)
+        for site, columns in zip(sites, out.split(*(sum(site.widths.values()) for site in sites)), strict=True):
+            graph.adapt(x, len(self.adapter_sites), scale=scale, add_to=columns)
+            self.adapter_sites.append(site)
+        return out
 
     def head(self, table: Weight) -> Weight:
         """A stored head is used even when the config ties it, since fine-tuning can leave the two different."""

@@ -10,8 +10,9 @@ from baton.models.config import Config
 
 
 class Safetensors(Checkpoint):
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, folder: Path, config: Config, check_finite: bool = False) -> None:
         super().__init__(config)
+        self._check_finite = check_finite
         self._quantization = quantization_of(config)
         self._tensors = Tensors(folder)
 
@@ -25,7 +26,8 @@ class Safetensors(Checkpoint):
         if tensor.dtype not in FLOATS:
             known = "Baton loads BF16, F16 and F32 weights, and those that quantization_config describes"
             raise tensor.error(f"is {tensor.dtype}; {known}")
-        return Weight(shape, FLOATS[tensor.dtype], tensor.expect(list(FLOATS), shape).rows)
+        tensor.expect(list(FLOATS), shape)
+        return Weight(shape, FLOATS[tensor.dtype], tensor.finite_rows if self._check_finite else tensor.rows)
 
     def transposed(self, name: str, *shape: int) -> Weight:
         if self._quantization and self._quantization.transposes and self._quantization.holds(self._tensors, name):

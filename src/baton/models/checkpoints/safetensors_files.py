@@ -11,6 +11,7 @@ from baton.models.config import Config, read_json
 INDEX_FILE = "model.safetensors.index.json"
 WHOLE_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 GPTQ_FILE = "quantize_config.json"
 _GPTQ_WEIGHTS = re.compile(r"gptq_model-.*\.safetensors")
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
@@ -77,8 +78,9 @@ def read_config(folder: Path) -> Config:
 
 
 def adapter_error(model: str, sign: str) -> StartupError:
-    advice = "merge it into its base model with PEFT's merge_and_unload(), and save that to a new folder"
-    return StartupError(f"{model} holds an adapter ({sign}), which Baton does not apply: {advice}")
+    advice = f"serve its base model with --enable-lora --lora-modules NAME={model}"
+    merging = "merge it with PEFT's merge_and_unload(), and save that to a new folder"
+    return StartupError(f"{model} holds an adapter ({sign}): {f'{advice}, or ' * (sign == ADAPTER_FILE)}{merging}")
 
 
 def _read_index(path: Path) -> dict[str, str]:

@@ -28,6 +28,7 @@ _NUMPY_TYPES = {
     "I32": "i4",
     "I64": "i8",
 }
+_INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 # Transposing this much at a time stays in the cache, and is about twice as fast.
 _BAND_VALUES = 8192
 # The limit of the format.
@@ -59,6 +60,16 @@ class Tensor(NamedTuple):
         with self._reading():
             return np.fromfile(self.path, dtype, (stop - start) * values, offset=offset_bytes).reshape(-1, *inner)
 
+    def finite_rows(self, some: slice = slice(None)) -> Array:
+        """For what a trainer has saved, since one that has diverged saves NaNs."""
+        rows = self.rows(some)
+        signed, unsigned = rows.view(f"i{rows.itemsize}"), rows.view(f"u{rows.itemsize}")
+        # As integers, the largest positive value and the largest negative one each take one quick pass.
+        sign_bit, infinity = 1 << 8 * rows.itemsize - 1, _INFINITY_BITS[self.dtype]
+        if signed.max(initial=0) >= infinity or unsigned.max(initial=0) >= sign_bit + infinity:
+            raise self.error("holds a NaN or an infinity")
+        return rows
+
     def columns(self, some: slice) -> Array:
         """A range of a matrix's second axis, transposed."""
         with self._reading():
@@ -84,7 +95,7 @@ class Tensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         files = choose_weight_files(folder)
-        self._files = {shard: _open(folder / shard) for shard in sorted(files.names)}
+        self._files = {shard: open_tensors(folder / shard) for shard in sorted(files.names)}
         shards = files.file_of_tensor or {name: shard for shard, tensors in self._files.items() for name in tensors}
         self._shards = {_WRAPPERS.sub("", name): shard for name, shard in shards.items()}
         if lora := next((name for name in self._shards if ".lora_" in name), None):
@@ -104,7 +115,7 @@ class Tensors:
         return tensors[name]
 
 
-def _open(path: Path) -> dict[str, Tensor]:
+def open_tensors(path: Path) -> dict[str, Tensor]:
     if not path.exists():
         raise StartupError(f"{path} is missing; it is one of the checkpoint's shards")
     try:

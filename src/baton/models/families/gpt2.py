@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norm, and matrices stored as [inputs][outputs]."""
 
 from baton.backends.graph import Activation, Rows
-from baton.models.blocks.base import ModelBlocks
+from baton.models.blocks.base import AdapterSite, ModelBlocks
 
 
 def gpt2(blocks: ModelBlocks) -> Rows:
@@ -21,7 +21,8 @@ def gpt2(blocks: ModelBlocks) -> Rows:
 
     def linear(x: Rows, name: str, outputs: int, then: Activation = "none", add_to: Rows | None = None) -> Rows:
         matrix = blocks.checkpoint.transposed(f"{name}.weight", outputs, x.width)
-        return graph.linear(x, matrix, weight(f"{name}.bias", outputs), activation=then, add_to=add_to)
+        bias, site = weight(f"{name}.bias", outputs), AdapterSite({name: outputs}, x.width)
+        return blocks.adaptable(x, matrix, bias, [site], activation=then, add_to=add_to)
 
     table = blocks.embedding_table(f"{root}wte.weight", "n_embd")
     stream = graph.embed(table)

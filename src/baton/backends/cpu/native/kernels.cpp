@@ -1,4 +1,5 @@
 // Built once per instruction set, with BATON_ISA naming the namespace.
+#include "kernels/adapt.h"
 #include "kernels/attention.h"
 #include "kernels/delta.h"
 #include "kernels/experts.h"

@@ -89,6 +89,7 @@ void replay(Machine& machine, const Program& program, const Batch& batch) {
 using RowsArray = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using Ints = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
+using Addresses = nb::ndarray<const int64_t, nb::c_contig, nb::device::cpu>;
 using Bytes = nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>;
 using StateArray = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
 using Ids = std::span<const int32_t>;
@@ -146,6 +147,7 @@ class Field {
   operator PageType() const { return kPageTypes.at(nb::cast<std::string>(value_)); }
   operator Scoring() const { return kScorings.at(nb::cast<std::string>(value_)); }
   operator const float*() const { return value_.is_none() ? nullptr : array<Floats>().data(); }
+  operator const int64_t*() const { return array<Addresses>().data(); }
   operator Ids() const {
     const auto ids = array<Ints>();
     return {ids.data(), ids.size()};
@@ -179,6 +181,7 @@ const std::map<std::string, Op (*)(nb::handle)> kOps = {
        FIELD(scale)),
     OP(BundledLinear, FIELD(x), FIELD(choices), FIELD(out), FIELD(matrices), FIELD(biases), FIELD(activation),
        FIELD(limit)),
+    OP(Adapt, FIELD(x), FIELD(out), FIELD(row_adapters), FIELD(site), FIELD(scale)),
     OP(Route, FIELD(logits), FIELD(out), FIELD(bias), FIELD(expert_scales), FIELD(scoring), FIELD(groups),
        FIELD(kept_groups), FIELD(normalized), FIELD(epsilon)),
     OP(WeightedSum, FIELD(x), FIELD(weights), FIELD(out), FIELD(accumulate), FIELD(scale)),
@@ -242,7 +245,7 @@ Adjustment adjustment(nb::handle from, int width, int vocab_size) {
   return change;
 }
 
-using PickedFields = std::tuple<int32_t, float, std::vector<std::pair<int32_t, float>>>;
+using PickedFields = std::tuple<int32_t, float, std::vector<std::pair<int32_t, float>>, int>;
 
 std::vector<PickedFields> pick(Machine& machine, RowsArray logits, int vocab_size, std::vector<nb::object> wanted) {
   const int width = logits.shape(1);
@@ -263,7 +266,7 @@ std::vector<PickedFields> pick(Machine& machine, RowsArray logits, int vocab_siz
   machine.kernels.pick(rows, vocab_size, picks.size(), picks.data(), picked.data(), machine.pool);
   std::vector<PickedFields> results;
   for (const Picked& one : picked) {
-    auto& top = std::get<2>(results.emplace_back(one.token, one.logprob, 0));
+    auto& top = std::get<2>(results.emplace_back(one.token, one.logprob, 0, one.rank));
     for (int rank = 0; rank < one.top_count; ++rank) top.emplace_back(one.top_tokens[rank], one.top_logprobs[rank]);
   }
   return results;

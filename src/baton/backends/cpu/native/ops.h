@@ -112,6 +112,14 @@ struct BundledLinear {
   float limit;
 };
 
+struct Adapt {
+  Rows x, out;
+  // An address for each row, or 0.
+  const int64_t* row_adapters;
+  int site;
+  float scale;
+};
+
 struct Route {
   Rows logits, out;
   const float *bias, *expert_scales;
@@ -196,8 +204,8 @@ struct DeltaRule {
 };
 
 // Each has an overload of `compute` in kernels/.
-using Op = std::variant<Embed, Norm, Linear, BundledLinear, Route, WeightedSum, Elementwise, Reorder, RopeAngles, Rope,
-                        Attention, LatentAttention, Convolution, Scan, DeltaRule>;
+using Op = std::variant<Embed, Norm, Linear, BundledLinear, Adapt, Route, WeightedSum, Elementwise, Reorder, RopeAngles,
+                        Rope, Attention, LatentAttention, Convolution, Scan, DeltaRule>;
 
 // The fields match `Adjustment` in backends/executor.py.
 struct Adjustment {
@@ -225,7 +233,7 @@ constexpr int kMaxTopLogprobs = 20;
 struct Picked {
   int32_t token;  // -1 if the logits are not finite
   float logprob;
-  int top_count;
+  int rank, top_count;
   int32_t top_tokens[kMaxTopLogprobs];
   float top_logprobs[kMaxTopLogprobs];
 };

@@ -93,8 +93,7 @@ struct GroupFactors {
     const auto floats = [&](const std::byte* from) __attribute__((always_inline)) {
       from += vector * kLanes * layout.scale_bytes;
       if (groups.scale_type == WeightType::float16) return widen(load<Halves>(from));
-      return groups.scale_type == WeightType::float32 ? load(from)
-                                                      : (Vec)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
+      return groups.scale_type == WeightType::float32 ? load(from) : widen_bfloat16(load<Halves>(from));
     };
     const Vec scale = floats(block);
     return {scale, groups.offsets ? floats(block + layout.offsets_at) : groups.zeros ? scale : Vec{}};

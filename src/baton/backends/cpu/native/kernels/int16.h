@@ -33,7 +33,7 @@ struct Int16 : IntegerFormat<int16_t, 128, 16> {
       const auto* from = count < kBlockInputs ? stored : reinterpret_cast<const uint16_t*>(source) + first;
       const Values some([&](int i) {
         const Halves halves = load<Halves>(from + i);
-        return matrix.type == WeightType::float16 ? widen(halves) : (Vec)(__builtin_convertvector(halves, Bits) << 16);
+        return matrix.type == WeightType::float16 ? widen(halves) : widen_bfloat16(halves);
       });
       const float least = some.length() / kWeightLength;
       const uint16_t scale_bits =

@@ -172,6 +172,12 @@ inline Picked pick_row(const float* logits, int width, int count, const Pick& pi
   if (pick.top_logprobs < 0) return picked;
   const float log_total = portable::log1p(exponentiate(logits, width, top_of_all, 1, 0, weights.data()) - 1);
   picked.logprob = logits[picked.token] - top_of_all - log_total;
+  // Ties go to the lower id, as in the list of the likeliest.
+  const float own = logits[picked.token];
+  int rank = 1;
+  for (int token = 0; token < count; ++token)
+    rank += (logits[token] > own) | ((logits[token] == own) & (token < picked.token));
+  picked.rank = rank;
   select_best(logits, weights.data(), count, std::min(pick.top_logprobs, kMaxTopLogprobs), candidates);
   for (const Candidate& candidate : candidates) {
     picked.top_tokens[picked.top_count] = candidate.token;

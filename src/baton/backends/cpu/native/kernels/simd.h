@@ -62,6 +62,17 @@ inline Vec abs(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
 
 inline float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+// Left to itself, GCC widens each half of the vector apart.
+inline Vec widen_bfloat16(Halves halves) {
+#if defined(__AVX512F__)
+  return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves) << 16);
+#elif defined(__AVX2__)
+  return (Vec)((Bits)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+  return (Vec)(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
+
 template <class Vector = Vec>
 inline Vector load(const void* from) {
   Vector value;

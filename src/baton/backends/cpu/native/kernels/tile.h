@@ -67,9 +67,9 @@ inline void with_row_count(int rows, Work work) {
 }
 
 // Cuts `rows` into the fewest tiles, evenly: a last tile of one or two rows would leave the FMA units waiting.
-template <class Work>
+template <int kMostRows = kTileRows, class Work>
 inline void for_row_tiles(int rows, Work work) {
-  for (int tiles = ceil_div(rows, kTileRows), first = 0; tiles > 0; --tiles) {
+  for (int tiles = ceil_div(rows, kMostRows), first = 0; tiles > 0; --tiles) {
     const int count = ceil_div(rows - first, tiles);
     work(first, count);
     first += count;

@@ -1,0 +1,102 @@
+"""A host's weights and adapters in shared memory. None is ever written again, so no change can disturb a step."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from baton.backends.adapters import pack_adapter
+from baton.backends.graph import Graph
+from baton.backends.layout import WeightLayout
+from baton.backends.memory import SharedMemory
+from baton.core.errors import StartupError
+from baton.core.sizes import describe_bytes
+from baton.deploy import host
+from baton.models.adapters import Adapter
+from baton.models.blocks.base import AdapterSite
+from baton.models.hub import find_adapter
+from baton.models.loader import Model
+from baton.models.successor import weights_for
+from baton.protocol.editions import Edition, Source
+
+Packed = tuple[SharedMemory, str]
+
+
+class Stock(NamedTuple):
+    edition: Edition
+    weights: SharedMemory
+    # In the order of the edition's.
+    adapters: list[SharedMemory]
+
+
+@dataclass(frozen=True)
+class Packer:
+    # As the model gave it, before a backend chose its pages.
+    graph: Graph
+    adapter_sites: Sequence[AdapterSite] | None
+    # Loads a checkpoint with the options that the model was loaded with.
+    load: Callable[[str], Model]
+    layout: Callable[[], WeightLayout]
+    # For all adapters together.
+    adapter_room_bytes: float
+
+    def weights(self, path: str) -> Packed:
+        if not os.path.exists(path):
+            raise StartupError(f"there is no folder or file {path!r}")
+        successor, layout = self.load(path), self.layout()
+        try:
+            weights = weights_for(self.graph, successor)
+        except StartupError as error:
+            raise StartupError(f"{path} cannot take the place of the served model: {error}") from error
+        _check_memory(f"{path}, beside the weights in use,", layout.total_bytes)
+        return layout.store(weights)
+
+    def adapter(self, path: str) -> Packed:
+        if self.adapter_sites is None:
+            raise StartupError("it takes no adapters; start it with --enable-lora")
+        adapter = Adapter(find_adapter(path))
+        _check_memory(path, 2 * adapter.size_bytes)
+        return pack_adapter(adapter.at(self.adapter_sites))
+
+
+class Shelf:
+    def __init__(self, packer: Packer, weights: Packed, adapter_paths: dict[str, str]) -> None:
+        self._packer = packer
+        # By digest, for as long as some stock holds them.
+        self._memories = weakref.WeakValueDictionary({weights[1]: weights[0]})
+        adapters = {name: Source(path) for name, path in adapter_paths.items()}
+        # The latest that a worker here has adopted. One that restarts begins with it.
+        self.current = self.read(Edition(0, Source("", weights[1]), adapters))
+
+    def read(self, edition: Edition) -> Stock:
+        """Reads only what is not here already. The result has every digest."""
+        source, weights = self._read(edition.weights, self._packer.weights)
+        read = {name: self._read(adapter, self._packer.adapter) for name, adapter in edition.adapters.items()}
+        adapters = [memory for _, memory in read.values()]
+        if (size_bytes := sum(len(memory.bytes) for memory in set(adapters))) > self._packer.adapter_room_bytes:
+            room = describe_bytes(int(self._packer.adapter_room_bytes))
+            raise StartupError(
+                f"the adapters need {describe_bytes(size_bytes)} of the GPU, which keeps {room} for them"
+            )
+        found = replace(edition, weights=source, adapters={name: source for name, (source, _) in read.items()})
+        return Stock(found, weights, adapters)
+
+    def release(self) -> None:
+        for memory in list(self._memories.values()):
+            memory.release()
+
+    def _read(self, source: Source, pack: Callable[[str], Packed]) -> tuple[Source, SharedMemory]:
+        if memory := self._memories.get(source.digest):
+            return source, memory
+        memory, digest = pack(source.path)
+        if source.digest not in ("", digest):
+            raise StartupError(f"{source.path} no longer holds the values that the other workers read there")
+        return Source(source.path, digest), self._memories.setdefault(digest, memory)
+
+
+def _check_memory(what: str, need_bytes: int) -> None:
+    if need_bytes > (free_bytes := host.available_memory_bytes()):
+        raise StartupError(f"{what} needs {describe_bytes(need_bytes)}, but {describe_bytes(free_bytes)} is available")

@@ -1,0 +1,124 @@
+"""What a trainer or an operator changes while the engine runs: pauses, weights, adapters and the prefix cache."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from baton.core.errors import InvalidRequestError, UnavailableError
+from baton.models.hub import from_anywhere
+from baton.protocol.editions import MAX_ADAPTERS, Edition, Source
+from baton.router.actions import Changed, RouterAction
+from baton.router.gate import PauseMode
+from baton.router.router import Router
+
+_PATH = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,4096}")
+_logger = logging.getLogger("baton")
+
+
+class Steering:
+    """Each call returns once it has taken effect on every worker. Changes are made one at a time."""
+
+    def __init__(self, router: Router, carry_out: Callable[[list[RouterAction]], None]) -> None:
+        self._router, self._carry_out = router, carry_out
+        self._turn = asyncio.Lock()
+        self._outcome: asyncio.Future[Changed | None] | None = None
+        self._pausing: list[asyncio.Future[None]] = []
+        self._is_closed = False
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._router.gate.paused)
+
+    @property
+    def edition(self) -> Edition:
+        return self._router.editions.current or Edition()
+
+    @property
+    def adapter_paths(self) -> Mapping[str, str]:
+        return {name: adapter.path for name, adapter in self.edition.adapters.items()}
+
+    async def pause(self, mode: PauseMode) -> None:
+        _logger.info("paused (%s)", mode)
+        self._pausing.append(stillness := asyncio.get_running_loop().create_future())
+        self._carry_out(self._router.pause(mode))
+        await stillness
+
+    async def resume(self) -> None:
+        _logger.info("resumed")
+        self._carry_out(self._router.resume())
+
+    async def reset_prefix_cache(self) -> None:
+        await self._change(lambda now: replace(now, cache_resets=now.cache_resets + 1))
+
+    async def update_weights(self, path: str) -> None:
+        source = _source(path)
+        await self._change(lambda now: replace(now, weights=source))
+        _logger.info("serving the weights in %s", source.path)
+
+    async def load_adapter(self, name: str, path: str, *, in_place: bool = False) -> None:
+        source = _source(path)
+        if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+            raise InvalidRequestError("an adapter's name is 1 to 200 printable characters", "lora_name")
+
+        def with_adapter(now: Edition) -> Edition:
+            if name in now.adapters and not in_place:
+                raise InvalidRequestError(f"the adapter {name!r} is loaded already; load_inplace replaces it")
+            if len(adapters := now.adapters | {name: source}) > MAX_ADAPTERS:
+                raise InvalidRequestError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit; unload one")
+            return replace(now, adapters=adapters)
+
+        await self._change(with_adapter)
+        _logger.info("serving the adapter %s from %s", name, source.path)
+
+    async def unload_adapter(self, name: str) -> None:
+        def without_adapter(now: Edition) -> Edition:
+            if name not in now.adapters:
+                raise InvalidRequestError(f"there is no adapter {name[:200]!r}", "lora_name", "not_found")
+            return replace(now, adapters={other: source for other, source in now.adapters.items() if other != name})
+
+        await self._change(without_adapter)
+        _logger.info("unloaded the adapter %s", name)
+
+    def changed(self, outcome: Changed | None) -> None:
+        if self._outcome and not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    def check_pauses(self) -> None:
+        """Call after every event."""
+        if self._pausing and (self._is_closed or not self.paused or self._router.is_still):
+            for stillness in self._pausing:
+                if not stillness.done():
+                    stillness.set_result(None)
+            self._pausing.clear()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.changed(None)
+        self.check_pauses()
+
+    async def _change(self, edit: Callable[[Edition], Edition]) -> None:
+        # The router sees a change through even if its caller gives up, so the turn is kept until then.
+        await asyncio.shield(self._change_in_turn(edit))
+
+    async def _change_in_turn(self, edit: Callable[[Edition], Edition]) -> None:
+        async with self._turn:
+            if not self._router.members and not self._is_closed:
+                raise UnavailableError("there is no worker to make the change")
+            outcome = None
+            if not self._is_closed:
+                draft, self._outcome = edit(self.edition), asyncio.get_running_loop().create_future()
+                self._carry_out(self._router.change(draft))
+                outcome = await self._outcome
+        if outcome is None:
+            raise UnavailableError("the engine is shutting down")
+        if outcome.error:
+            raise InvalidRequestError(f"{outcome.error}; nothing was changed")
+
+
+def _source(path: str) -> Source:
+    if not _PATH.fullmatch(path):
+        raise InvalidRequestError("a path is 1 to 4096 characters, none of them a control character")
+    return Source(from_anywhere(path))

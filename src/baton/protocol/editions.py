@@ -1,0 +1,30 @@
+"""An edition is what workers compute with: one set of weights, and the adapters beside them."""
+
+from msgspec import Struct
+
+# Each is a file descriptor, and a message to a worker's process holds only so many.
+MAX_ADAPTERS = 128
+
+
+class Source(Struct, frozen=True):
+    # On the workers' hosts. Empty for the weights that a worker was started with.
+    path: str = ""
+    # Of its values. Empty until a worker has read them.
+    digest: str = ""
+
+
+class Edition(Struct, frozen=True):
+    # Rises with each change, so that a new router can tell which of its workers' editions is the latest.
+    number: int = 0
+    weights: Source = Source()
+    # By the name that requests give.
+    adapters: dict[str, Source] = {}
+    # Whether they are still those that the workers were started with.
+    has_first_adapters: bool = True
+    # Each reset empties the prefix caches.
+    cache_resets: int = 0
+
+    def serves(self, weights_digest: str | None, adapter_digest: str) -> bool:
+        if weights_digest != self.weights.digest:
+            return False
+        return not adapter_digest or any(adapter.digest == adapter_digest for adapter in self.adapters.values())

@@ -1,0 +1,60 @@
+"""What the router does when workers go in the middle of a change, and when all are replaced."""
+
+import pytest
+from msgspec.structs import replace
+
+from baton.core.request import Request
+from baton.protocol.control import Counters, Duty, Hello, Join, Report, Staged, WorkerStatus
+from baton.protocol.editions import Edition, Source
+from baton.protocol.messages import Peer
+from baton.router.actions import Changed
+from baton.router.router import Router
+
+FIRST = Edition(0, Source("", "old"), {"a": Source("a", "a")})
+STATUS = WorkerStatus(False, 0, 0, {}, Counters())
+
+
+def join(router, edition=FIRST):
+    hello = Hello(Peer("w"), {"weights": edition.weights.digest}, 99, 4, STATUS, edition=edition)
+    return router.join(Join("w", Duty("both"), "", hello))
+
+
+def read(router, error=""):
+    member = router.members["w"]
+    found = replace(member.asked, weights=Source(*["new"] * 2)) if member.asked.weights.path else member.asked
+    return router.report("w", Staged(member.ask, found, error))
+
+
+def confirm(router):
+    return router.report("w", Report([], replace(STATUS, edition=router.members["w"].edition.number)))
+
+
+def outcomes(actions):
+    return [action.error for action in actions if isinstance(action, Changed)]
+
+
+@pytest.mark.parametrize("is_draining", [False, True])
+@pytest.mark.parametrize("error", ["", "it is gone"])
+def test_a_change_is_not_reported_until_a_worker_has_it(is_draining, error):
+    join(router := Router(9))
+    if is_draining:
+        router.submit("r", Request([1], 1, 9))
+    actions = [*router.change(replace(FIRST, weights=Source("new"))), *read(router), *router.leave("w", "it died")]
+    assert not outcomes([*actions, *router.cancel("r"), *join(router)])
+    actions = read(router, error)
+    if router.members["w"].edition != router.editions.current:
+        read(router)
+    assert outcomes(actions + confirm(router)) == [error and f"w: {error}"]
+    assert (router.healthy, router.editions.current.weights.digest) == (True, "old" if error else "new")
+
+
+@pytest.mark.parametrize(
+    ("change", "weights", "served"),
+    [({"cache_resets": 1}, "old", "b"), ({"adapters": {}}, "old", ""), ({"adapters": {}}, "other", "b")],
+)
+def test_new_workers_bring_their_own_adapters_unless_an_operator_chose(change, weights, served):
+    join(router := Router(9))
+    assert outcomes([*router.change(replace(FIRST, **change)), *read(router), *confirm(router)]) == [""]
+    router.leave("w", None)
+    join(router, Edition(0, Source("", weights), {"b": Source("b", "b")}))
+    assert list(router.editions.current.adapters) == list(served)
