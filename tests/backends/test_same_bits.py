@@ -87,4 +87,4 @@ def test_sampling(kernels):
     settings = [(0, 1), (0, 0.9), (50, 1)]
     picks = [Pick(-1, 0.8, *one, draw / 20, 3, 1e-4) for one in settings for draw in range(20)]
     picked = _native.Machine(kernels, 1).pick(uniform(len(picks), 5003, scale=6), 5000, picks)
-    assert digest([[token, logprob, *np.ravel(top)] for token, logprob, top in picked]) == "5e8f7bc3"
+    assert digest([[token, logprob, *np.ravel(top)] for token, logprob, top, _ in picked]) == "5e8f7bc3"

@@ -15,7 +15,11 @@ LOGITS = (np.random.default_rng(0).standard_normal(203) * 2).astype(np.float32)
 GREEDY = Pick(-1, 0.0, 0, 1.0, 0.0, -1)
 
 
-def pick(kernels, logits, picks, vocab_size=None):
+def pick(*arguments):
+    return [picked[:3] for picked in pick_with_ranks(*arguments)]
+
+
+def pick_with_ranks(kernels, logits, picks, vocab_size=None):
     rows, vocab_size = np.tile(logits, (len(picks), 1)), vocab_size or len(logits)
     if kernels not in ("torch", "triton"):
         return _native.Machine(kernels, 2).pick(rows, vocab_size, picks)
@@ -112,3 +116,10 @@ def test_broken_logits_give_no_token(kernels, bad):
     logits = LOGITS.copy()
     logits[201] = bad
     assert pick(kernels, logits, [GREEDY])[0][0] == -1
+
+
+def test_a_rank_is_a_place_among_the_tokens_with_ties_to_the_lower_id(kernels):
+    logits = np.round(LOGITS)
+    tokens = np.argsort(-logits[:200], stable=True)[::25].tolist()
+    picked = pick_with_ranks(kernels, logits, [Pick(token, 0.0, 0, 1.0, 0.0, 0) for token in tokens], 200)
+    assert [rank for *_, rank in picked] == list(range(1, 200, 25))

@@ -90,4 +90,4 @@ def test_a_terminal_gets_a_bar(monkeypatch, duration_s, is_shown):
         while b"ready" not in shown:
             shown += os.read(screen, 1 << 16)
     os.close(screen)
-    assert b"loading 1,000.0 MiB of weights" in shown and b"75%" in shown if is_shown else shown == b"ready\r\n"
+    assert b"of 1,000.0 MiB" in shown and b"75%" in shown if is_shown else shown == b"ready\r\n"

@@ -62,7 +62,7 @@ class Rounded(Safetensors):
 def build(folder, quantization=None, **options):
     checkpoint, builder = Rounded(folder, **options), GraphBuilder(quantization=quantization)
     graph = builder.finish(family_of(checkpoint.config)(ModelBlocks(checkpoint, builder)))
-    return Model(folder, graph, graph.body, builder.weights, None, frozenset(), {})
+    return Model(folder, graph, graph.body, builder.weights, None, frozenset(), {}, None)
 
 
 def in_fp32(model):

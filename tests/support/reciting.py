@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import anthropic
 import anyio.from_thread
@@ -19,7 +20,7 @@ class Reciter:
 
     def __init__(self, prompter):
         self.prompter, self.closing, self.text = prompter, asyncio.Event(), ""
-        self.request = None
+        self.request, self.steering = None, SimpleNamespace(adapter_paths={})
 
     def submit(self, requests, on_update, label, ticket):
         (self.request,) = (request,) = requests
