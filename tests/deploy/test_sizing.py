@@ -82,6 +82,16 @@ def test_a_longer_step_leaves_less_of_a_gpu_to_the_pools(tiny):
     assert cache_bytes[0] - cache_bytes[1] == pytest.approx(0.9 * more_bytes, rel=0.01)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_workers_of_a_gpu_take_the_part_of_it_that_was_asked_for(tiny, workers):
+    graph, backend = load_model(str(tiny("llama"))).graph, TorchBackend("triton", (Gpu(0, 16_000 * MIB),))
+    spec, options = graph.state_spec(16), Options(max_num_seqs=10**6, gpu_memory_utilization=0.4)
+    pools = size_all_pools(spec, [(options, 2048)] * workers, graph, backend, 1)
+    cache_bytes = sum(one["full"] for one in pools) * spec.unit_bytes["full"]
+    other_bytes = workers * (gpu_model_bytes(graph, options) + GPU_MEMORY.worker_bytes)
+    assert 6399 * MIB < cache_bytes + other_bytes <= 6400 * MIB
+
+
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_a_refusal_names_the_mildest_flag_that_would_do_and_the_size_that_it_gives(copy_of, monkeypatch, quantization):
     sizes = {"hidden_size": 1536, "intermediate_size": 16_384, "vocab_size": 32_000, "dtype": "bfloat16"}

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from baton import StartupError
 from baton.backends.adapters import pack_adapter
 from baton.models.adapters import Adapter
+from baton.models.hub import find_adapter
 from baton.models.loader import load_model
 from support.adapters import write_adapter
 from support.checkpoints import assert_within, edit_json, reference_logprobs
@@ -124,3 +125,15 @@ def test_a_cut_file_and_a_pickle_are_refused(saved, folder):
     assert "damaged or incomplete" in refusal(saved[0], folder)
     path.rename(folder / "adapter_model.bin")
     assert "has no adapter_model.safetensors" in refusal(saved[0], folder)
+
+
+def test_an_adapter_on_the_hub_is_fetched_once_and_a_missing_one_is_named(saved, hub):
+    hub.publish("some/adapter", saved[1])
+    found = find_adapter("some/adapter")
+    for name in "adapter_config.json", "adapter_model.safetensors":
+        assert (found / name).read_bytes() == (saved[1] / name).read_bytes()
+    hub.asked.clear()
+    assert find_adapter("some/adapter") == found
+    assert not hub.asked
+    with pytest.raises(StartupError, match="some/other"):
+        find_adapter("some/other")
