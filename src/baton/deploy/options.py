@@ -58,6 +58,7 @@ _CPU_LIMITS, _GPU_LIMITS = StepLimits(64, 128, 32), StepLimits(256, 2048, 128)
 # With experts, each multiplies only the rows that chose it, so a step on a CPU is made long enough for this many.
 _ROWS_PER_EXPERT, _MOST_CPU_STEP_TOKENS = 128, 2048
 DEFAULT_CACHE_DIR_GB = 10
+MOST_WORKERS = 256
 _PAIRING = "workers that differ in it refuse to pair"
 _SERVER = "it applies to the whole server"
 _SHORT_FLAGS = {
@@ -69,17 +70,24 @@ _SHORT_FLAGS = {
     "-o": "--output-file",
 }
 # No worker has a use for these.
-FRONT_OPTIONS = "chat_template", "generation_config", "override_generation_config", "seed", "max_waiting"
+FRONT_OPTIONS = (
+    *("chat_template", "generation_config", "override_generation_config", "seed"),
+    *("max_waiting", "auto_roles", "target_ttft_ms"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    prefill: int = _option(0, int, "prefill workers", least=0, most=256, shared=_SERVER)
+    prefill: int = _option(0, int, "prefill workers", least=0, most=MOST_WORKERS, shared=_SERVER)
     decode: int = _option(
-        0, int, "decode workers; with none of either, one does both", least=0, most=256, shared=_SERVER
+        0, int, "decode workers; with none of either, one does both", least=0, most=MOST_WORKERS, shared=_SERVER
     )
     prefill_args: str = _option("", str, "flags for the prefill workers alone", shared=_SERVER)
     decode_args: str = _option("", str, "flags for the decode workers alone", shared=_SERVER)
+    auto_roles: bool = _option(False, bool, "move workers between prefill and decode as needed", shared=_SERVER)
+    target_ttft_ms: float = _option(
+        2000.0, float, "the wait for a first token that prefill workers are counted for", shared=_SERVER
+    )
     revision: str | None = _option(None, str, "a hub model's branch, tag or commit (default: main)", shared=_PAIRING)
     tokenizer: str | None = _option(None, str, "another model to take the tokenizer and template from", shared=_PAIRING)
     dtype: str = _option("auto", tuple(_DTYPES), "the type of the weights; auto keeps the stored one", shared=_PAIRING)
@@ -184,20 +192,23 @@ class Options:
 
     def workers(self) -> list[tuple[str, Role, Options]]:
         """Each worker's id, role and own options."""
-        roles: list[tuple[Role, int, str]] = [
-            ("prefill", self.prefill, self.prefill_args),
-            ("decode", self.decode, self.decode_args),
-            ("both", int(not self.decode), ""),
-        ]
+        counts: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode, "both": int(not self.decode)}
         workers = []
-        for role, count, flags in roles:
-            if flags and not count:
+        for role, count in counts.items():
+            if self._role_flags(role) and not count:
                 raise StartupError(f"--{role}-args has no worker to apply to: add --{role} 1")
-            options = self._with_flags(flags, f"--{role}-args")
-            if options.transport != self.transport and "nixl" in (options.transport, self.transport):
-                raise StartupError(f"--{role}-args: --transport nixl cannot differ by role, because both ends need it")
+            options = self.for_role(role)
             workers += [(f"{role}-{index}", role, options) for index in range(count)]
         return workers
+
+    def for_role(self, role: Role) -> Options:
+        options = self._with_flags(self._role_flags(role), f"--{role}-args")
+        if options.transport != self.transport and "nixl" in (options.transport, self.transport):
+            raise StartupError(f"--{role}-args: --transport nixl cannot differ by role, because both ends need it")
+        return options
+
+    def _role_flags(self, role: Role) -> str:
+        return {"prefill": self.prefill_args, "decode": self.decode_args, "both": ""}[role]
 
     def _with_flags(self, flags: str, source: str) -> Options:
         parser = Parser(add_help=False)

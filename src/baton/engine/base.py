@@ -17,7 +17,7 @@ from baton.deploy.options import Options
 from baton.engine.steering import Steering
 from baton.engine.tickets import Tickets
 from baton.protocol.control import Join, News, Role, ToWorker
-from baton.router.actions import Changed, Expel, Moved, RouterAction, Tell
+from baton.router.actions import Changed, Expel, Moved, Reassigned, RouterAction, Tell
 from baton.router.records import Loan, Member
 from baton.router.router import TICK_S, Router
 from baton.telemetry.ledger import Ledger
@@ -36,7 +36,13 @@ class RouterEngine:
         """`source` names the model to a worker that is refused."""
         self.prompter = front.prompter
         self.closing = asyncio.Event()
-        self._router = Router(options.max_waiting, front.identity, source)
+        self._router = Router(
+            options.max_waiting,
+            front.identity,
+            source,
+            target_first_token_s=options.target_ttft_ms / 1000,
+            moves_roles=options.auto_roles,
+        )
         self.steering = Steering(self._router, self._carry_out)
         self._max_waiting = options.max_waiting
         self._most_rows = 0
@@ -139,6 +145,7 @@ class RouterEngine:
             "weights": edition.weights,
             "adapters": edition.adapters,
             "workers": self._worker_statuses(),
+            "workers_needed": self._router.demand.workers_needed,
         }
 
     def load(self) -> int:
@@ -162,7 +169,7 @@ class RouterEngine:
     def _member_status(self, member: Member) -> dict[str, Any]:
         status, state = member.status, "ready" if member.responsive else "stuck"
         if member.draining and member.responsive:
-            state = "draining" if member.jobs or status.running or status.waiting else "drained"
+            state = "drained" if member.is_idle else "draining"
         if member.edition != self._router.editions.current and member.responsive:
             state = "stale" if member.lacks == self._router.editions.current else "updating"
         return {
@@ -211,6 +218,8 @@ class RouterEngine:
                     self._tell(worker, message)
                 case Expel(worker, reason):
                     self._expel(worker, reason)
+                case Reassigned(worker, role):
+                    _logger.info("%s changes its role to %s, to follow the traffic", worker, role)
                 case Changed():
                     self.steering.changed(action)
                 case _:

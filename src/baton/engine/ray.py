@@ -1,4 +1,4 @@
-"""Has Ray place the workers and restart them. Requests and state do not pass through Ray."""
+"""Has Ray place, restart, add and remove the workers. Requests and state do not pass through Ray."""
 
 import asyncio
 import concurrent.futures
@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ from baton.models.hub import from_anywhere
 from baton.node.hide_torch import hide_torch
 from baton.node.remote import RemoteWorker
 from baton.protocol.control import Role
+from baton.router.router import TICK_S
+from baton.router.scaling import Hire, Limits, Retire, Scaler
 from baton.telemetry.logs import configure_log
 from baton.transport.joining import RouterAddress
 from baton.transport.sockets import accept_forever, is_loopback, listen
@@ -64,7 +67,8 @@ class WorkerActor:
 
     def stop(self) -> None:
         """Returns once the worker has stored what was pending."""
-        self._stopping.set_result(None)
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self._stopping.set_result(None)
         self._thread.join()
 
     def failure(self) -> str:
@@ -73,7 +77,9 @@ class WorkerActor:
 
 
 class RayEngine(ClusterEngine):
-    def __init__(self, model: str, options: Options, wiring: Wiring, model_name: str, address: str) -> None:
+    def __init__(
+        self, model: str, options: Options, wiring: Wiring, model_name: str, address: str, limits: Limits | None = None
+    ) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             self._ray = importlib.import_module("ray")
@@ -86,9 +92,11 @@ class RayEngine(ClusterEngine):
         adapters = [f"{name}={from_anywhere(path)}" for name, path in options.adapter_paths.items()]
         tokenizer = options.tokenizer and from_anywhere(options.tokenizer)
         self._options = dataclasses.replace(options, tokenizer=tokenizer, lora_modules=adapters or None)
-        self._wiring = wiring
+        self._wiring, self._limits = wiring, limits
+        # One call waits for a failure all along.
+        settings = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 2, "scheduling_strategy": "SPREAD"}
+        self._actor_class = self._ray.remote(**settings)(WorkerActor)
         self._actors: dict[str, Any] = {}
-        self._needs: list[str] = []
         try:
             self._ray.init(address, logging_level=logging.ERROR)
         # Ray has no common base for these.
@@ -100,12 +108,20 @@ class RayEngine(ClusterEngine):
         host = self._ray.util.get_node_ip_address()
         listener = listen(host, 0)
         self._tasks.spawn(accept_forever(listener, self.admit))
+        self._address = RouterAddress(host, listener.getsockname()[1], speaks_http=False)
         try:
-            self._place(RouterAddress(host, listener.getsockname()[1], speaks_http=False))
+            self._survey_nodes()
+            # The widest first, or narrow ones could leave no node with room for them.
+            workers = sorted(self._options.workers(), key=lambda worker: -worker[2].tensor_parallel_size)
+            self._needs = [self._place(name, role) for name, role, _ in workers]
             await self._wait_for_workers()
         except BaseException:
             await self.__aexit__()
             raise
+        if self._limits:
+            self._tasks.spawn(
+                self._scale(Scaler(self._router, self._limits, {name: role for name, role, _ in workers}))
+            )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -119,29 +135,55 @@ class RayEngine(ClusterEngine):
     def describe(self) -> list[str]:
         return self._needs
 
-    def _place(self, router: RouterAddress) -> None:
-        nodes, workers = [node["Resources"] for node in self._ray.nodes() if node["Alive"]], self._options.workers()
-        native = needs_native(self._options.backend) or self._options.device == "cpu"
-        gpus = int(self._options.device == "cuda" or (not native and any(node.get("GPU") for node in nodes)))
-        sizes = [own.tensor_parallel_size for _, _, own in workers]
-        usual_threads = 1 if gpus else fair_threads([node.get("CPU", 0) for node in nodes], sizes)
+    def _survey_nodes(self) -> None:
+        """By default, the CPUs are shared out among the most workers that there may be."""
+        nodes, options = [node["Resources"] for node in self._ray.nodes() if node["Alive"]], self._options
+        native = needs_native(options.backend) or options.device == "cpu"
+        self._has_gpus = options.device == "cuda" or (not native and any(node.get("GPU") for node in nodes))
+        sizes = [own.tensor_parallel_size for _, _, own in options.workers()]
+        for role, (least, most) in self._limits.bounds.items() if self._limits else ():
+            sizes += [options.for_role(role).tensor_parallel_size] * (most - least)
+        self._usual_threads = 1 if self._has_gpus else fair_threads([node.get("CPU", 0) for node in nodes], sizes)
+
+    def _place(self, name: str, role: Role) -> str:
+        """Returns what it asks of Ray, in words. One actor holds all of a worker's ranks, so they share a node."""
+        own, router = self._options.for_role(role), self._address
+        size = own.tensor_parallel_size
+        threads, gpus = (
+            size * max(1, own.threads // size if own.threads else self._usual_threads),
+            size * self._has_gpus,
+        )
+        own = dataclasses.replace(own, threads=threads, device="cuda" if gpus else "cpu")
+        if store := store_config(own):
+            own = dataclasses.replace(own, cache_dir=store.folder)
         wiring = dataclasses.replace(self._wiring, host=router.host if is_loopback(router.host) else "")
-        # One call waits for a failure all along.
-        settings = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 2, "scheduling_strategy": "SPREAD"}
-        actor_class = self._ray.remote(**settings)(WorkerActor)
         # Actors get their node's environment, and not this one.
         environment = {"env_vars": {"BATON_ISA": isa}} if (isa := os.environ.get("BATON_ISA")) else None
-        # The widest first, or narrow ones could leave no node with room for them.
-        for name, role, own in sorted(workers, key=lambda worker: -worker[2].tensor_parallel_size):
-            # One actor holds all of a worker's ranks, so they share a node.
-            size = own.tensor_parallel_size
-            threads = size * max(1, own.threads // size if own.threads else usual_threads)
-            own = dataclasses.replace(own, threads=threads, device="cuda" if gpus else "cpu")
-            if store := store_config(own):
-                own = dataclasses.replace(own, cache_dir=store.folder)
-            placed = actor_class.options(num_cpus=threads, num_gpus=gpus * size, runtime_env=environment)
-            self._actors[name] = placed.remote(self._model, own, name, role, router, wiring)
-            self._needs.append(f"{name}: a Ray actor with {threads} CPU{f' and {size} GPU' * gpus}")
+        actor = self._actor_class.options(num_cpus=threads, num_gpus=gpus, runtime_env=environment)
+        self._actors[name] = actor.remote(self._model, own, name, role, router, wiring)
+        return f"{name}: a Ray actor with {threads} CPU{f' and {gpus} GPU' * bool(gpus)}"
+
+    async def _scale(self, scaler: Scaler) -> None:
+        while self.accepting:
+            leaving = set(scaler.leaving)
+            for action in scaler.tick(time.time_ns()):
+                if isinstance(action, Hire):
+                    _logger.info("adding %s", self._place(*action))
+                elif isinstance(action, Retire):
+                    self._tasks.spawn(self._remove(action.worker))
+                else:
+                    self._carry_out([action])
+            for worker in scaler.leaving - leaving:
+                _logger.info("%s is no longer needed, and is drained", worker)
+            await asyncio.sleep(TICK_S)
+
+    async def _remove(self, worker: str) -> None:
+        actor = self._actors[worker]
+        if worker in self._router.members:
+            # Whether it fails or is late, it goes.
+            await asyncio.gather(asyncio.wait_for(actor.stop.remote(), _STOPPING_S), return_exceptions=True)
+        self._ray.kill(self._actors.pop(worker))
+        _logger.info("removed %s", worker)
 
     async def _wait_for_workers(self) -> None:
         """There is no deadline, because an autoscaler may yet bring nodes."""

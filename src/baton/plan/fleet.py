@@ -12,8 +12,8 @@ from baton.core.step import StepPlan, StepResult
 from baton.plan.costs import StepCosts, work_of
 from baton.protocol.control import Adopted, Duty, Hello, Join, Report, Role, ToWorker
 from baton.protocol.messages import Peer, Send
-from baton.router.actions import Moved
-from baton.router.router import Router
+from baton.router.actions import Moved, Reassigned
+from baton.router.router import TICK_S, Router
 from baton.sim.clock import Clock
 from baton.sim.interpreter import VirtualRouter, VirtualWorker
 from baton.worker.actions import InterruptStep, StartCopy, StopCopy
@@ -22,7 +22,7 @@ from baton.worker.worker import Worker
 
 REPLY_TOKEN = 1
 _REPLY = [Token(REPLY_TOKEN)]
-_MESSAGE_S, _TICK_S = 0.0002, 0.5
+_MESSAGE_S, _WORKER_TICK_S = 0.0002, 0.5
 
 
 class Hardware(NamedTuple):
@@ -49,9 +49,14 @@ class Timing:
 
 class Fleet(VirtualRouter):
     def __init__(
-        self, workers: Sequence[tuple[Role, WorkerConfig]], hardware: Hardware, prefill_hardware: Hardware | None = None
+        self,
+        workers: Sequence[tuple[Role, WorkerConfig]],
+        hardware: Hardware,
+        prefill_hardware: Hardware | None = None,
+        router: Router | None = None,
     ) -> None:
-        self.hardware, self.clock, self.router = hardware, Clock(), Router(max_waiting=2**31)
+        self.hardware, self.clock, self.router = hardware, Clock(), router or Router(max_waiting=2**31)
+        self.moves: list[tuple[float, Reassigned]] = []
         self.timings: dict[str, Timing] = {}
         self.seats: dict[str, Seat] = {}
         for index, (role, config) in enumerate(workers):
@@ -67,6 +72,14 @@ class Fleet(VirtualRouter):
     def run(self) -> list[Timing]:
         self.clock.run(until=math.inf)
         return list(self.timings.values())
+
+    def tick_until(self, end_s: float) -> None:
+        """For a router that is to measure the demand. Nothing fails here, so no other needs ticks."""
+        for tick in range(1, int(end_s / TICK_S) + 1):
+            self.clock.at(tick * TICK_S, lambda: self.route(self.router.tick()))
+
+    def _note_move(self, move: Reassigned) -> None:
+        self.moves.append((self.clock.now, move))
 
     def _to_client(self, news: Update | Moved) -> None:
         if isinstance(news, Update):
@@ -86,7 +99,7 @@ class Fleet(VirtualRouter):
 
 class Seat(VirtualWorker):
     def __init__(self, fleet: Fleet, worker: Worker, hardware: Hardware | None = None) -> None:
-        super().__init__(worker, fleet.clock, _TICK_S)
+        super().__init__(worker, fleet.clock, _WORKER_TICK_S)
         self.busy_s = self._busy_until = self._bytes_per_s = self._link_busy_until = 0.0
         self._fleet, self._hardware = fleet, hardware or fleet.hardware
 

@@ -43,6 +43,20 @@ class Counters(Struct, frozen=True):
     memory_hit_tokens: int = 0
     disk_hit_tokens: int = 0
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self.prefill_tokens + self.memory_hit_tokens + self.disk_hit_tokens
+
+
+class Effort(Struct, frozen=True, array_like=True):
+    """Where a worker's time has gone since it started."""
+
+    export_s: float = 0.0
+    # Prompts that were long enough for a handoff, and were computed here.
+    own_prompt_s: float = 0.0
+    # The time that its streams would have taken, had it been as full as its limits and its target allow.
+    stream_s: float = 0.0
+
 
 class StoreStatus(Struct, frozen=True):
     # Workers find each other's entries if they agree in both. The first is empty until the folder has been opened.
@@ -74,6 +88,7 @@ class WorkerStatus(Struct, frozen=True):
     # What its exports have yet to compute, for all routers.
     export_tokens: int = 0
     store: StoreStatus | None = None
+    effort: Effort = Effort()
 
 
 class Output(Struct, frozen=True, array_like=True):

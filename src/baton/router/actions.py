@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from baton.core.request import Update
-from baton.protocol.control import FromRouter, Phase
+from baton.protocol.control import FromRouter, Phase, Role
 
 
 class Tell(NamedTuple):
@@ -28,6 +28,13 @@ class Moved(NamedTuple):
     sender: str = ""
 
 
+class Reassigned(NamedTuple):
+    """For the log: the router has moved a worker, to follow the traffic."""
+
+    worker: str
+    role: Role
+
+
 class Changed(NamedTuple):
     """The change that was asked for is in force on every worker that serves, or else on none."""
 
@@ -38,4 +45,4 @@ class Changed(NamedTuple):
     is_borrowed: bool = False
 
 
-RouterAction = Tell | Update | Expel | Moved | Changed
+RouterAction = Tell | Update | Expel | Moved | Reassigned | Changed

@@ -1,5 +1,7 @@
 """Who may join, what each member's duty is, and who has fallen silent."""
 
+from collections import OrderedDict
+
 from msgspec.structs import replace
 
 from baton.core.keys import Key
@@ -10,6 +12,9 @@ from baton.router.editions import Editions
 from baton.router.records import Member
 from baton.router.stored import StoredKeys, Stores, note_stored
 
+# In a fleet that scales, names come and go without end.
+_REMEMBERED_DUTIES = 16_384
+
 
 class Membership:
     def __init__(self, identity: Fingerprint, model: str) -> None:
@@ -17,7 +22,7 @@ class Membership:
         self.members: dict[str, Member] = {}
         self.editions = Editions(self.members)
         # What an operator has asked for outlasts a worker's restart.
-        self._ordered: dict[str, Duty] = {}
+        self._ordered: OrderedDict[str, Duty] = OrderedDict()
         self._identity, self._model = identity, model
         self._fingerprint: Fingerprint = {}
         self._stores = Stores()
@@ -64,6 +69,9 @@ class Membership:
         member.duty = self.duty_of(member.id, member.duty.merged(duty))
         if member.duty.role_stamp or member.duty.draining_stamp:
             self._ordered[member.id] = member.duty
+            self._ordered.move_to_end(member.id)
+            if len(self._ordered) > _REMEMBERED_DUTIES:
+                self._ordered.popitem(last=False)
         return Tell(member.id, member.duty)
 
     def announce_pause(self, pause: Pause) -> list[RouterAction]:

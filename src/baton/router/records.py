@@ -63,6 +63,11 @@ class Member:
     staged: Staged | None = None
     # One that it was to catch up with, and could not read.
     lacks: Edition | None = None
+    # Its status when its work was last counted.
+    counted: WorkerStatus = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.counted = self.status
 
     @property
     def responsive(self) -> bool:
@@ -74,6 +79,10 @@ class Member:
         """A new request would probably have to wait for room."""
         pools = self.status.pools.values()
         return self.load >= self.hello.max_sequences or any(pool.used > _FULL * pool.total for pool in pools)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.jobs or self.status.running or self.status.waiting)
 
     @property
     def load(self) -> int:

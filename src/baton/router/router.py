@@ -1,6 +1,7 @@
 """Sees every request to its one ending on whichever workers live."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -26,11 +27,13 @@ from baton.protocol.control import (
 from baton.protocol.editions import Edition
 from baton.protocol.messages import Fingerprint
 from baton.protocol.sharing import SharedFields
-from baton.router.actions import Expel, Moved, RouterAction, Tell
+from baton.router.actions import Expel, Moved, Reassigned, RouterAction, Tell
+from baton.router.demand import Demand
 from baton.router.gate import Gate, with_adapter_of
 from baton.router.membership import Membership
 from baton.router.placement import best_decoder, best_prefiller, can_place
 from baton.router.records import Job, Loan, Member
+from baton.router.roles import Rebalancer
 
 # Deadlines are counted in ticks, not read off a clock: a router that was itself paused must not blame its workers.
 TICK_S = 1.0
@@ -40,10 +43,20 @@ PAUSED_TICKS = 1800
 
 
 class Router:
-    def __init__(self, max_waiting: int, identity: Fingerprint | None = None, model: str = "") -> None:
+    def __init__(
+        self,
+        max_waiting: int,
+        identity: Fingerprint | None = None,
+        model: str = "",
+        *,
+        target_first_token_s: float = math.inf,
+        moves_roles: bool = False,
+    ) -> None:
         self.membership = Membership(identity or {}, model)
         self.members, self.editions = self.membership.members, self.membership.editions
         self.gate = Gate(self.editions)
+        self.demand = Demand(self.members, target_first_token_s, TICK_S)
+        self._rebalancer = Rebalancer(self.members, self.demand) if moves_roles else None
         self.jobs: dict[str, Job] = {}
         self._max_waiting = max_waiting
         self._unplaced: dict[str, Job] = {}
@@ -61,8 +74,13 @@ class Router:
 
     @property
     def needs_ticks(self) -> bool:
+        return self._watches_workers or self.demand.needs_ticks
+
+    @property
+    def _watches_workers(self) -> bool:
+        """Also while they work for other routers, or a frozen one's last report would count as demand for good."""
         return bool(self.jobs or self.editions.change) or any(
-            member.unanswered_pings for member in self.members.values()
+            one.unanswered_pings or one.status.running or one.status.waiting for one in self.members.values()
         )
 
     @property
@@ -185,7 +203,7 @@ class Router:
 
     def probe(self) -> list[RouterAction]:
         """Makes an idle router check on its workers."""
-        return [] if self.needs_ticks else self.membership.ping()
+        return [] if self._watches_workers else self.membership.ping()
 
     def tick(self) -> list[RouterAction]:
         """Call every TICK_S while `needs_ticks`."""
@@ -202,7 +220,10 @@ class Router:
                 actions.append(self._finish(job, [], "error", error))
         self.editions.tick()
         actions += self._place() if self.editions.change or self.gate.paused else []
-        return actions + (self.membership.ping() if self.needs_ticks else [])
+        self.demand.tick()
+        for worker, role in self._rebalancer.tick().items() if self._rebalancer else ():
+            actions += [Reassigned(worker, role), *self.set_role(worker, role)]
+        return actions + (self.membership.ping() if self._watches_workers else [])
 
     def _overdue(self, job: Job) -> str:
         """Counts a tick of its wait. The wait for a change ends with the requests that the change waits for."""

@@ -28,6 +28,9 @@ def main() -> int:
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
             continue
         totals.update(f"requests_{ending.finish}" for _, ending in cluster.clients.endings.values())
+        totals.update(roles_moved=sum(front.moves for front in cluster.fronts))
+        if employer := cluster.employer:
+            totals.update(workers_added=employer.hires, workers_removed=employer.retirements)
         for node in cluster.nodes.values():
             totals.update(asdict(node.worker.status().counters), worker_deaths=int(not node.alive))
     print(", ".join(f"{name} {count:,}" for name, count in sorted(totals.items())))

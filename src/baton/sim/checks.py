@@ -29,13 +29,16 @@ def run_seed(seed: int, log: Callable[[str], object] | None = None) -> Cluster:
     for index, arrival in enumerate(scenario.arrivals):
         _check_request(cluster, f"q{index}", arrival)
     for front in cluster.fronts:
-        assert len(front.router.members) == len(scenario.workers), "a worker never came back"
+        assert len(front.router.members) == len(cluster.hosts), "a worker never came back"
+        assert front.router.demand.workers_needed == {"prefill": 0, "decode": 1}, "an idle fleet seems to be needed"
         assert not front.trainer.is_changing, "a change was never answered"
         assert front.router.editions.current == cluster.fronts[0].router.editions.current, "the routers disagree"
         for member in front.router.members.values():
             _check_member(cluster, front.router, member)
     for (worker, field), value in cluster.ordered.items():
         assert getattr(cluster.hosts[worker].liaison.duty, field) == value, f"{worker} has the wrong duty"
+    if cluster.employer:
+        cluster.employer.check_end()
     return cluster
 
 

@@ -5,11 +5,12 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from baton.protocol.control import Duty, Pause
+from baton.protocol.control import Duty, Pause, Role
 from baton.sim.front import Clients, Front
 from baton.sim.host import Connection, Host, Upward
 from baton.sim.node import Node
 from baton.sim.scenario import FINGERPRINT, FIRST_EDITION, Fault
+from baton.sim.staffing import Employer
 from baton.sim.trainer import Version
 from baton.sim.world import World
 
@@ -25,7 +26,9 @@ class Cluster:
         self.fronts = [Front(world, name, self.clients, versions, *watchers) for name in names]
         # Every process there has been, by name, and the latest host of each worker.
         self.nodes: dict[str, Node] = {}
-        self.hosts = {worker: self._start_host(worker) for worker in self.scenario.workers}
+        self.hosts = {worker: self._start_host(worker, role) for worker, (role, _) in self.scenario.workers.items()}
+        front, limits = self.fronts[0], self.scenario.scaling
+        self.employer = limits and Employer(world, limits, front, front.router, self.hosts, self._start_host)
         # What the operator last asked, by worker and field of its duty, unless all who knew of it may have died.
         self.ordered: dict[tuple[str, str], object] = {}
         for index, arrival in enumerate(self.scenario.arrivals):
@@ -40,8 +43,9 @@ class Cluster:
         for front in self.fronts if self.scenario.orders and self.scenario.faults else ():
             self.clock.at(_ALL_OVER_S, front.trainer.resume)
 
-    def _start_host(self, worker: str) -> Host:
-        role, config = self.scenario.workers[worker]
+    def _start_host(self, worker: str, role: Role) -> Host:
+        """One that is added is like the first."""
+        _, config = self.scenario.workers.get(worker, self.scenario.workers["w0"])
         return Host(self.world, self.nodes, worker, role, config, self._from_host)
 
     def _from_host(self, connection: Connection, message: Upward) -> None:
@@ -67,6 +71,8 @@ class Cluster:
         front.route(front.router.cancel(f"q{index}"))
 
     def _strike(self, fault: Fault) -> None:
+        if fault.worker not in self.hosts:
+            return
         self.world.trace("fault", fault)
         host, random, until = self.hosts[fault.worker], self.world.random, self.clock.now + fault.duration_s
         front, cut_until = self.fronts[fault.router], self.world.router_cut_until
@@ -92,7 +98,7 @@ class Cluster:
                 for connection in [one for one in host.connections.values() if one.front == front.name]:
                     host.receive(connection, None)
             case "replace_host":
-                self.hosts[host.id] = self._start_host(host.id)
+                self.hosts[host.id] = self._start_host(host.id, self.scenario.workers[host.id][0])
                 self.clock.at(until, partial(host.stop, silently=random.random() < 0.5))
             case "stranger":
                 other = replace(host.config, fingerprint=dict.fromkeys(FINGERPRINT, "other"))
@@ -117,5 +123,6 @@ class Cluster:
 
     def _order(self, front: Front, worker: str, field: str, value: object) -> None:
         if worker in front.router.members:
-            self.ordered[worker, field] = value
+            if not (self.scenario.moves_roles or self.scenario.scaling):
+                self.ordered[worker, field] = value
             front.route(getattr(front.router, f"set_{field}")(worker, value, self.clock.stamp))

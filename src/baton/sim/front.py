@@ -6,11 +6,12 @@ from functools import partial
 
 from baton.core.request import Token, Update
 from baton.protocol.control import FromRouter, Join, Pause
-from baton.router.actions import Changed, Moved, RouterAction
+from baton.router.actions import Changed, Moved, Reassigned, RouterAction
 from baton.router.router import TICK_S, Router
 from baton.sim.host import Connection, Downward, Knock, Upward
 from baton.sim.interpreter import VirtualRouter
 from baton.sim.scenario import FINGERPRINT
+from baton.sim.staffing import MoveCheck
 from baton.sim.trainer import Trainer, Version
 from baton.sim.world import World
 
@@ -42,6 +43,7 @@ class Front(VirtualRouter):
         self.name, self._world, self._clock, self._clients = name, world, world.clock, clients
         self.trainer = Trainer(world.clock, self.route, versions, on_changed)
         self._ticking, self._lives, self._on_still = False, 0, on_still
+        self.moves = 0
         self._start_router(down_until=0)
 
     def route(self, router_actions: list[RouterAction]) -> None:
@@ -82,7 +84,9 @@ class Front(VirtualRouter):
             self.route(self.router.leave(worker, "it died or was cut off"))
 
     def _start_router(self, down_until: float) -> None:
-        self.router, self._down_until = Router(len(self._world.scenario.arrivals), FINGERPRINT), down_until
+        scenario = self._world.scenario
+        self.router = Router(len(scenario.arrivals), FINGERPRINT, moves_roles=scenario.moves_roles)
+        self._down_until, self._move_check = down_until, MoveCheck(self._world, self.router)
         self._id, self._lives = f"{self.name}#{self._lives}", self._lives + 1
         self.trainer.meet(self.router)
         self._links: dict[str, Connection] = {}
@@ -125,8 +129,13 @@ class Front(VirtualRouter):
     def _expel(self, worker: str, reason: str) -> None:
         scenario = self._world.scenario
         is_poisoned = any(arrival.poisonous for arrival in scenario.arrivals)
-        assert scenario.faults or (is_poisoned and "another router" in reason), f"{worker} was expelled: {reason}"
+        is_expected = (is_poisoned and "another router" in reason) or (scenario.scaling and "told to stop" in reason)
+        assert scenario.faults or is_expected, f"{worker} was expelled: {reason}"
         self._send(self._links.pop(worker), None)
+
+    def _note_move(self, move: Reassigned) -> None:
+        self.moves += 1
+        self._move_check.check(move)
 
     def _to_operator(self, outcome: Changed) -> None:
         self.trainer.changed(outcome)

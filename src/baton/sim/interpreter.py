@@ -10,7 +10,7 @@ from baton.core.request import Update
 from baton.core.step import StepPlan
 from baton.protocol.control import Adopted, FromRouter, Hello, Report
 from baton.protocol.messages import Send
-from baton.router.actions import Changed, Expel, Moved, RouterAction, Tell
+from baton.router.actions import Changed, Expel, Moved, Reassigned, RouterAction, Tell
 from baton.sim.clock import Clock
 from baton.sim.model import AnyText
 from baton.worker import actions
@@ -30,10 +30,15 @@ class VirtualRouter(ABC):
                     self._tell(worker, message)
                 case Expel(worker, reason):
                     self._expel(worker, reason)
+                case Reassigned():
+                    self._note_move(action)
                 case Changed():
                     self._to_operator(action)
                 case _:
                     assert_never(action)
+
+    def _note_move(self, move: Reassigned) -> None:
+        raise AssertionError(f"roles are fixed, but got {move}")
 
     def _to_operator(self, outcome: Changed) -> None:
         raise AssertionError(f"nobody asked for a change, but got {outcome}")

@@ -12,6 +12,8 @@ from baton.core.state import Kind, StateSpec
 from baton.protocol.control import Role
 from baton.protocol.editions import Edition, Source
 from baton.protocol.store import disk_bytes
+from baton.router.demand import StaffedRole
+from baton.router.scaling import Bounds, Limits
 from baton.sim.disk import DiskFault
 from baton.sim.model import FIRST_WEIGHTS, VOCAB_SIZE, lone_run
 from baton.worker.config import StoreConfig, WorkerConfig
@@ -93,6 +95,8 @@ class Scenario:
     routers: int = 1
     # Whether a second address leads to the first router.
     has_alias: bool = False
+    moves_roles: bool = False
+    scaling: Limits | None = None
     step_s: float = 0.01
     disk_s: float = 0.001
     latency_s: float = 0.001
@@ -138,7 +142,29 @@ def random_scenario(random: Random) -> Scenario:
         _add_stores(random, scenario, span_s)
     if random.random() < 0.5:
         _add_routers(random, scenario)
+    if random.random() < 0.2:
+        _add_staffing(random, scenario)
     return scenario
+
+
+def _add_staffing(random: Random, scenario: Scenario) -> None:
+    """Steps are slow, so that a few requests keep the workers busy for long enough."""
+    scenario.step_s, scenario.moves_roles = 0.15, True
+    if scenario.routers == 1:
+        roles = [role for role, _ in scenario.workers.values()]
+        prefill, decode = roles.count("prefill"), len(roles) - roles.count("prefill")
+        bounds: dict[StaffedRole, Bounds] = {
+            "prefill": Bounds(prefill, prefill + random.choice([0, 2])),
+            "decode": Bounds(decode, decode + random.choice([1, 2])),
+        }
+        scenario.moves_roles = random.random() < 0.5
+        scenario.scaling = Limits(bounds, random.choice([1, 5]), scenario.moves_roles)
+        # Any of them may be the one that is left.
+        _, first = scenario.workers["w0"]
+        for worker, (role, config) in scenario.workers.items():
+            scenario.workers[worker] = role, config if config.max_length >= first.max_length else first
+        scenario.faults = [one for one in scenario.faults if one.kind not in ("kill_router", "replace_host")]
+    scenario.faults = [one._replace(at_s=one.at_s * random.choice([1, 4])) for one in scenario.faults]
 
 
 def _add_routers(random: Random, scenario: Scenario) -> None:

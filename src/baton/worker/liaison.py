@@ -56,7 +56,7 @@ class Liaison:
         # For the lines that are open, by address.
         self._tenants: dict[str, Tenant] = {}
         self._process: _Process | None = None
-        self._awaits_hello = self._is_calling_roll = False
+        self._awaits_hello = self._is_calling_roll = self._calls_roll_again = False
 
     def set_addresses(self, addresses: Collection[str]) -> list[LiaisonAction]:
         """A router that is no longer listed may still be finishing its requests, so its link stays until it ends."""
@@ -156,6 +156,8 @@ class Liaison:
 
     def _call_roll(self) -> list[LiaisonAction]:
         """For when one router depends on the others. A frozen one keeps its link, and would hold them up for good."""
+        # A router that has answered this call may have frozen since.
+        self._calls_roll_again = self._is_calling_roll
         if self._is_calling_roll or len(self._tenants) < 2:
             return []
         self._is_calling_roll = True
@@ -167,7 +169,7 @@ class Liaison:
         self._is_calling_roll, tenants = False, self._tenants.values()
         silent = [HangUp(tenant.address) for tenant in tenants if not tenant.has_spoken]
         is_pausing = self._pause.mode and any(tenant.still_in != self._pause.stamp for tenant in tenants)
-        is_waiting = is_pausing or (self._process and self._process.accord.is_waiting)
+        is_waiting = self._calls_roll_again or is_pausing or (self._process and self._process.accord.is_waiting)
         return [*silent, *(self._call_roll() if is_waiting else ())]
 
     def _dial(self) -> list[LiaisonAction]:

@@ -42,6 +42,7 @@ from baton.worker.config import WorkerConfig
 from baton.worker.counting import counters_of, pools_of
 from baton.worker.exports import Exports
 from baton.worker.imports import Imports
+from baton.worker.meter import Meter
 from baton.worker.stored import StoredCache
 from baton.worker.watchdog import Verdict, Watchdog
 
@@ -59,6 +60,7 @@ class Worker:
             config.speculative_tokens,
             config.max_local_prefill,
         )
+        self._meter = Meter(config, self.scheduler)
         self._actions: list[Action] = []
         self._outputs: list[Output] = []
         self.imports = Imports(peer.name, config, self.scheduler, self._actions, self._outputs)
@@ -161,7 +163,9 @@ class Worker:
     def step_done(self, result: StepResult, now: float) -> list[Action]:
         # An unwanted step was cut short, so its time says nothing.
         if self.scheduler.step_is_wanted:
-            self._pacer.observe(self.scheduler.running_plan, now - self._step_began)
+            plan, duration_s = self.scheduler.running_plan, now - self._step_began
+            self._pacer.observe(plan, duration_s)
+            self._meter.observe(plan, duration_s)
         return self._close_step(result, False, now)
 
     def step_failed(self, error: str, now: float) -> list[Action]:
@@ -186,8 +190,8 @@ class Worker:
         waiting = scheduler.waiting_count + len(self._compiling)
         leases, transports = len(sender.exports), dict(self._transports)
         to_export = sum(export.length - export.ready_tokens for export in sender.exports.values())
-        store, stuck = self.store.status() if self.store else None, self._watchdog.stuck
-        return WorkerStatus(stuck, running, waiting, pools, counters, leases, transports, to_export, store)
+        store, stuck, effort = self.store.status() if self.store else None, self._watchdog.stuck, self._meter.effort
+        return WorkerStatus(stuck, running, waiting, pools, counters, leases, transports, to_export, store, effort)
 
     def hello(self) -> Hello:
         config, status, keys = self.config, self.status(), self._index.published_keys()

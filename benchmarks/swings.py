@@ -1,0 +1,80 @@
+"""Simulated traffic that swings between long prompts and long replies, for `roles.py` and the tests."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from baton.core.request import Request
+from baton.core.state import StateSpec
+from baton.plan.costs import StepCosts
+from baton.plan.fleet import Fleet, Hardware, Timing
+from baton.router.router import Router
+from baton.worker.config import WorkerConfig
+
+FIRST_TOKEN_S, PER_TOKEN_S = 4.0, 0.15
+_READ_S, _ROW_S, _ROWS, _STEP_TOKENS = 0.1, 0.005, 64, 128
+_FULL_STREAMS = (PER_TOKEN_S - _READ_S) / _ROW_S
+HARDWARE = Hardware(StepCosts([(0, _READ_S), (1, _READ_S + _ROW_S)], [(1, 0), (2, 0)], 0, 0, 0), 1e9)
+CONFIG = WorkerConfig(
+    StateSpec(64, {"full": 1}), {}, {"full": 512}, 2048, _ROWS, _STEP_TOKENS, 32, 10, target_step_s=PER_TOKEN_S
+)
+# Whatever has not ended by then has missed a target.
+_GRACE_S = 35
+
+
+class Phase(NamedTuple):
+    name: str
+    prompt_tokens: int
+    reply_tokens: int
+
+    @property
+    def worker_s(self) -> float:
+        """What a request costs workers whose every step is full."""
+        prefill_s = self.prompt_tokens * (_READ_S / _STEP_TOKENS + _ROW_S)
+        return prefill_s + self.reply_tokens * PER_TOKEN_S / _FULL_STREAMS
+
+
+LONG_PROMPTS, LONG_REPLIES = Phase("long prompts", 256, 16), Phase("long replies", 64, 128)
+
+
+class Run(NamedTuple):
+    fleet: Fleet
+    # For each phase: the requests that came in it, and those of them that met both targets.
+    offered: list[int]
+    good: list[int]
+
+
+def run_phases(
+    phases: Sequence[Phase],
+    workers: int,
+    prefill: int,
+    load: float,
+    phase_s: float,
+    *,
+    moves: bool,
+    config: WorkerConfig = CONFIG,
+) -> Run:
+    """Arrivals are Poisson, at `load` of what full steps could serve. A phase has the same ones wherever it is run."""
+    router = Router(2**31, target_first_token_s=FIRST_TOKEN_S, moves_roles=moves)
+    roles = ["decode"] * (workers - prefill) + ["prefill"] * prefill
+    fleet, words, offered = Fleet([(role, config) for role in roles], HARDWARE, router=router), itertools.count(2), []
+    for index, phase in enumerate(phases):
+        chance, at_s, count = random.Random(phase.name), 0.0, 0
+        while (at_s := at_s + chance.expovariate(load * workers / phase.worker_s)) < phase_s:
+            length, reply = (round(mean * chance.uniform(0.5, 1.5)) for mean in phase[1:])
+            request = Request([next(words)] * length, length, length + reply)
+            fleet.clock.at(index * phase_s + at_s, partial(fleet.submit, request))
+            count += 1
+        offered.append(count)
+    fleet.tick_until(end_s := len(phases) * phase_s + _GRACE_S)
+    fleet.clock.run(until=end_s)
+    unended, timings = router.jobs, iter(fleet.timings.items())
+    good = [sum(_is_good(one) and key not in unended for key, one in itertools.islice(timings, n)) for n in offered]
+    return Run(fleet, offered, good)
+
+
+def _is_good(timing: Timing) -> bool:
+    is_steady = timing.last - timing.first <= PER_TOKEN_S * (timing.output_tokens - 1)
+    return timing.first - timing.sent <= FIRST_TOKEN_S and is_steady
