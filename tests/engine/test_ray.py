@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,38 +27,64 @@ def node_of(pid):
     return next(parent.pid for parent in psutil.Process(pid).parents() if parent.name() == "raylet")
 
 
-def test_a_node_is_removed_under_load(tiny, tmp_path):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    """The process that runs them, the flags that name them, and their environment."""
+    home = tmp_path_factory.mktemp("ray")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
     # Ray lowers its workers' priority, and the other tests would starve them.
-    env = {**os.environ, **QUIET, "HOME": str(tmp_path), "RAY_worker_niceness": "0"}
+    env = {**os.environ, **QUIET, "HOME": str(home), "RAY_worker_niceness": "0"}
     command = [sys.executable, Path(__file__).parents[1] / "support" / "ray_cluster.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with own_network(), subprocess.Popen(command, env=env, **pipes) as cluster:
-        flags = "--ray", cluster.stdout.readline().strip(), "--threads", 1, *HANDOFF_FLAGS
-        chosen = {"BATON_ISA": instruction_sets()[-1]}
-        with Server(tiny("llama"), *flags, env=env | chosen) as server, ThreadPoolExecutor(4) as pool:
-            assert {worker["kernels"] for worker in workers(server).values()} == {chosen["BATON_ISA"]}
-            before = {worker["pid"] for worker in workers(server).values()}
-            assert len({node_of(pid) for pid in before}) == 2
-            right = [server.complete(random_prompt(40, seed), max_tokens=100, logprobs=1) for seed in range(4)]
-            assert counter(server, "handoffs_in") == 4
+        yield cluster, ("--ray", cluster.stdout.readline().strip(), "--threads", 1), env
 
-            def is_replaced():
-                pids = {worker["pid"] for worker in workers(server).values()}
-                return len(pids) == 2 and pids != before
 
-            def client(seed):
-                while not is_replaced():
-                    assert server.complete(random_prompt(40, seed), max_tokens=100, logprobs=1) == right[seed]
+def test_a_worker_is_added_under_load_and_drained_when_it_is_spare(tiny, nodes):
+    def ask_until(condition, pause_s):
+        while not condition():
+            assert server.complete(random_prompt(40), max_tokens=100, logprobs=1) == right
+            time.sleep(pause_s)
 
-            clients = pool.map(client, range(4), timeout=120)
-            print(file=cluster.stdin, flush=True)
-            assert cluster.stdout.readline() == "removed\n"
-            list(clients)
-            wait_until(lambda: is_idle(server))
-            after = [worker["pid"] for worker in workers(server).values()]
-            assert len({node_of(pid) for pid in after}) == 1
-        wait_until(lambda: not any(map(psutil.pid_exists, after)))
+    _, flags, env = nodes
+    scaling = "--max-num-seqs", 1, "--max-decode", 2, "--scale-down-seconds", 1
+    with Server(tiny("llama"), *flags, *scaling, env=env) as server, ThreadPoolExecutor(3) as pool:
+        right = server.complete(random_prompt(40), max_tokens=100, logprobs=1)
+        list(pool.map(ask_until, [lambda: counter(server, "generated_tokens", "decode-0")] * 3, [0] * 3))
+        pids = {name: worker["pid"] for name, worker in workers(server).items()}
+        ask_until(lambda: "removed" in server.log, 1)
+        (gone,) = pids.keys() - workers(server).keys()
+        assert server.log.index(f"{gone} is no longer needed") < server.log.index(f"{gone} left: it was told to stop")
+        wait_until(lambda: not psutil.pid_exists(pids[gone]))
+        assert server.log.count("adding") == 1
+
+
+def test_a_node_is_removed_under_load(tiny, nodes):
+    cluster, flags, env = nodes
+    chosen = {"BATON_ISA": instruction_sets()[-1]}
+    with Server(tiny("llama"), *flags, *HANDOFF_FLAGS, env=env | chosen) as server, ThreadPoolExecutor(4) as pool:
+        assert {worker["kernels"] for worker in workers(server).values()} == {chosen["BATON_ISA"]}
+        before = {worker["pid"] for worker in workers(server).values()}
+        assert len({node_of(pid) for pid in before}) == 2
+        right = [server.complete(random_prompt(40, seed), max_tokens=100, logprobs=1) for seed in range(4)]
+        assert counter(server, "handoffs_in") == 4
+
+        def is_replaced():
+            pids = {worker["pid"] for worker in workers(server).values()}
+            return len(pids) == 2 and pids != before
+
+        def client(seed):
+            while not is_replaced():
+                assert server.complete(random_prompt(40, seed), max_tokens=100, logprobs=1) == right[seed]
+
+        clients = pool.map(client, range(4), timeout=120)
+        print(file=cluster.stdin, flush=True)
+        assert cluster.stdout.readline() == "removed\n"
+        list(clients)
+        wait_until(lambda: is_idle(server))
+        after = [worker["pid"] for worker in workers(server).values()]
+        assert len({node_of(pid) for pid in after}) == 1
+    wait_until(lambda: not any(map(psutil.pid_exists, after)))
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,14 @@ from baton.cache.trail import Trail
 from baton.protocol.control import Adopt, Cancel, Duty, JoinReply
 from baton.protocol.receiver import Receiver
 from baton.protocol.sender import Sender
-from baton.router import gate
+from baton.router import gate, roles
 from baton.router.blame import Blame
 from baton.router.editions import Editions
 from baton.router.membership import Membership
 from baton.router.records import Job
+from baton.router.roles import Rebalancer
 from baton.router.router import Router
+from baton.router.scaling import Scaler
 from baton.scheduler.deferrals import Deferral
 from baton.scheduler.scheduler import Scheduler
 from baton.scheduler.sequence import Stage
@@ -285,6 +287,27 @@ def copies_for_the_disk_have_no_limit(patch):
     patch(Saves, "__init__", lambda self, config, *rest: start(self, replace(config, pending_bytes=10**9), *rest))
 
 
+def the_last_decode_worker_may_be_moved(patch):
+    def move_all(self, tick=Rebalancer.tick):
+        moves = tick(self)
+        return dict.fromkeys(self._members, "prefill") if "prefill" in moves.values() else moves
+
+    patch(Rebalancer, "tick", move_all)
+
+
+def a_move_may_be_undone_at_once(patch):
+    patch(Rebalancer, "_may_move_to", lambda *_: True)
+    patch(roles, "_NOISE", 0)
+
+
+def a_worker_is_removed_without_a_drain(patch):
+    patch(Scaler, "_dismiss", lambda self, staff, *_: [self._retire(staff[-1])])
+
+
+def spare_workers_stay(patch):
+    patch(Scaler, "_dismiss", lambda *_: [])
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom", "first_seed"),
     [
@@ -329,6 +352,10 @@ def copies_for_the_disk_have_no_limit(patch):
         (stored_entries_outlive_their_weights, "got a wrong token|stored different state", 154),
         (the_last_checkpoint_of_a_reply_is_not_stored, "never stored", 135),
         (copies_for_the_disk_have_no_limit, "pile up", 11),
+        (the_last_decode_worker_may_be_moved, "the last decode worker", 0),
+        (a_move_may_be_undone_at_once, "roles flap", 0),
+        (a_worker_is_removed_without_a_drain, "before it was drained", 0),
+        (spare_workers_stay, "kept its added workers", 0),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -78,6 +78,16 @@ def test_a_frozen_router_is_dropped_when_another_drains_the_worker():
     assert liaison.timer_fired("roll") == [HangUp("b")]
 
 
+def test_a_router_that_freezes_just_after_answering_is_found_by_the_next_drain():
+    liaison = joined("a", "b")
+    liaison.from_router("a", Duty("prefill", role_stamp=1))
+    liaison.from_router("b", Ping())
+    liaison.from_router("a", Duty("prefill", True, 1, 1))
+    liaison.timer_fired("roll")
+    liaison.from_router("a", Ping())
+    assert liaison.timer_fired("roll") == [HangUp("b")]
+
+
 def test_an_edition_that_one_router_could_not_have_read_is_staged_for_it_once_another_could():
     liaison, edition = joined("a", "b"), Edition(1)
     for address in "ab":

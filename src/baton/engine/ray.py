@@ -141,8 +141,9 @@ class RayEngine(ClusterEngine):
         native = needs_native(options.backend) or options.device == "cpu"
         self._has_gpus = options.device == "cuda" or (not native and any(node.get("GPU") for node in nodes))
         sizes = [own.tensor_parallel_size for _, _, own in options.workers()]
-        for role, (least, most) in self._limits.bounds.items() if self._limits else ():
-            sizes += [options.for_role(role).tensor_parallel_size] * (most - least)
+        if self._limits:
+            for role, (least, most) in self._limits.bounds.items():
+                sizes += [options.for_role(role).tensor_parallel_size] * (most - least)
         self._usual_threads = 1 if self._has_gpus else fair_threads([node.get("CPU", 0) for node in nodes], sizes)
 
     def _place(self, name: str, role: Role) -> str:
@@ -165,7 +166,7 @@ class RayEngine(ClusterEngine):
 
     async def _scale(self, scaler: Scaler) -> None:
         while self.accepting:
-            leaving = set(scaler.leaving)
+            leaving = scaler.leaving
             for action in scaler.tick(time.time_ns()):
                 if isinstance(action, Hire):
                     _logger.info("adding %s", self._place(*action))
@@ -173,8 +174,8 @@ class RayEngine(ClusterEngine):
                     self._tasks.spawn(self._remove(action.worker))
                 else:
                     self._carry_out([action])
-            for worker in scaler.leaving - leaving:
-                _logger.info("%s is no longer needed, and is drained", worker)
+            if scaler.leaving not in (None, leaving):
+                _logger.info("%s is no longer needed, and is drained", scaler.leaving)
             await asyncio.sleep(TICK_S)
 
     async def _remove(self, worker: str) -> None:

@@ -88,7 +88,8 @@ class WorkerStatus(Struct, frozen=True):
     # What its exports have yet to compute, for all routers.
     export_tokens: int = 0
     store: StoreStatus | None = None
-    effort: Effort = Effort()
+    # None from a release that does not measure it.
+    effort: Effort | None = None
 
 
 class Output(Struct, frozen=True, array_like=True):

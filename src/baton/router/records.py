@@ -63,8 +63,9 @@ class Member:
     staged: Staged | None = None
     # One that it was to catch up with, and could not read.
     lacks: Edition | None = None
-    # Its status when its work was last counted.
+    # Its status when its work was last counted, and for how many ticks it has been busy with nothing to show.
     counted: WorkerStatus = field(init=False)
+    ticks_in_step: int = 0
 
     def __post_init__(self) -> None:
         self.counted = self.status

@@ -74,7 +74,7 @@ class Router:
 
     @property
     def needs_ticks(self) -> bool:
-        return self._watches_workers or self.demand.needs_ticks
+        return self._watches_workers or (self.demand.needs_ticks and not self.gate.paused)
 
     @property
     def _watches_workers(self) -> bool:
@@ -220,10 +220,17 @@ class Router:
                 actions.append(self._finish(job, [], "error", error))
         self.editions.tick()
         actions += self._place() if self.editions.change or self.gate.paused else []
-        self.demand.tick()
-        for worker, role in self._rebalancer.tick().items() if self._rebalancer else ():
-            actions += [Reassigned(worker, role), *self.set_role(worker, role)]
+        actions += [] if self.gate.paused else self._follow_demand()
         return actions + (self.membership.ping() if self._watches_workers else [])
+
+    def _follow_demand(self) -> list[RouterAction]:
+        """Not during a pause, which says nothing of what will be needed after it."""
+        self.demand.tick()
+        actions: list[RouterAction] = []
+        if self._rebalancer:
+            for worker, role in self._rebalancer.tick().items():
+                actions += [Reassigned(worker, role), *self.set_role(worker, role)]
+        return actions
 
     def _overdue(self, job: Job) -> str:
         """Counts a tick of its wait. The wait for a change ends with the requests that the change waits for."""

@@ -12,6 +12,8 @@ from baton.router.router import Router
 
 # A shortage must last this long, so that a burst starts nothing.
 _SHORTAGE_TICKS = 10
+# Between two removals, for the others to compute the streams that were moved to them.
+_SETTLING_TICKS = 10
 
 
 class Bounds(NamedTuple):
@@ -46,7 +48,8 @@ class Scaler:
         """`workers` are there from the start, each with the role that it starts in."""
         self._router, self._limits = router, limits
         self.hired = dict(workers)
-        self.leaving: set[str] = set()
+        self.leaving: str | None = None
+        self._ticks_since_leaving = 0
         # No name is used twice, or an order for one worker could reach its successor.
         self._names_used = Counter(workers.values())
         # For each group of roles that is bounded together, how many workers it wanted at each tick, the latest last.
@@ -55,7 +58,10 @@ class Scaler:
 
     def tick(self, stamp: int) -> list[ScalerAction]:
         """Call every TICK_S. `stamp` is for the orders to drain."""
-        actions, needed = self._see_off(), self._router.demand.workers_needed
+        if self._router.gate.paused:
+            return []
+        self._ticks_since_leaving = 0 if self.leaving else self._ticks_since_leaving + 1
+        actions, needed = self._see_off(stamp), self._router.demand.workers_needed
         for crew, wanted in self._wanted.items():
             least, most = (sum(one) for one in zip(*(self._limits.bounds[role] for role in crew), strict=True))
             wanted.append(min(most, max(least, sum(needed[role] for role in crew))))
@@ -65,8 +71,7 @@ class Scaler:
                 for _ in range(min(min(history[-_SHORTAGE_TICKS:]) - len(staff), most - len(workers))):
                     actions.append(self._hire(max(crew, key=lambda role: needed[role] - self._count(role))))
             is_spare = len(history) >= (ticks := self._limits.surplus_ticks) and max(history[-ticks:]) < len(staff)
-            # One at a time, so that the others never have to recompute more than one worker's streams at once.
-            if is_spare and not self.leaving:
+            if is_spare and not self.leaving and self._ticks_since_leaving > _SETTLING_TICKS:
                 actions += self._dismiss(staff, needed, stamp)
         return actions
 
@@ -97,26 +102,32 @@ class Scaler:
 
         if not (spare := [worker for worker in reversed(staff) if self._can_do_without(members[worker])]):
             return []
-        self.leaving.add(worker := min(spare, key=rank))
-        return [*self._router.set_draining(worker, True, stamp)]
+        self.leaving = min(spare, key=rank)
+        return [*self._router.set_draining(self.leaving, True, stamp)]
 
     def _can_do_without(self, member: Member) -> bool:
         """A decode worker needs another that takes requests as long."""
         others = (one for one in self._router.members.values() if one is not member and one.role != "prefill")
-        heirs = (one for one in others if one.responsive and not one.draining)
+        edition = self._router.editions.current
+        heirs = (one for one in others if one.responsive and not one.draining and one.edition == edition)
         return member.role == "prefill" or any(one.hello.max_length >= member.hello.max_length for one in heirs)
 
-    def _see_off(self) -> list[ScalerAction]:
-        actions: list[ScalerAction] = []
-        for worker in sorted(self.leaving):
-            if not self._duty(worker).draining:
-                # An operator has given it work again.
-                self.leaving.remove(worker)
-            elif (member := self._router.members.get(worker)) is None or member.is_idle:
-                actions.append(self._retire(worker))
-        return actions
+    def _see_off(self, stamp: int) -> list[ScalerAction]:
+        if not (worker := self.leaving):
+            return []
+        member = self._router.members.get(worker)
+        if not self._duty(worker).draining:
+            # An operator has given it work again, so it must be spare for the whole time anew.
+            self.leaving = None
+            for wanted in self._wanted.values():
+                wanted.clear()
+            return []
+        if member and not self._can_do_without(member):
+            self.leaving = None
+            return [*self._router.set_draining(worker, False, stamp)]
+        return [self._retire(worker)] if member is None or member.is_idle else []
 
     def _retire(self, worker: str) -> Retire:
         del self.hired[worker]
-        self.leaving.discard(worker)
+        self.leaving = None
         return Retire(worker)

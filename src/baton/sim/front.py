@@ -85,7 +85,9 @@ class Front(VirtualRouter):
 
     def _start_router(self, down_until: float) -> None:
         scenario = self._world.scenario
-        self.router = Router(len(scenario.arrivals), FINGERPRINT, moves_roles=scenario.moves_roles)
+        self.router = Router(
+            len(scenario.arrivals), FINGERPRINT, target_first_token_s=1, moves_roles=scenario.moves_roles
+        )
         self._down_until, self._move_check = down_until, MoveCheck(self._world, self.router)
         self._id, self._lives = f"{self.name}#{self._lives}", self._lives + 1
         self.trainer.meet(self.router)

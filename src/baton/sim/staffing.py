@@ -77,5 +77,5 @@ class Employer:
     def _retire(self, worker: str) -> None:
         self.retirements += 1
         member = self._router.members.get(worker)
-        assert member is None or (member.draining and not member.jobs), f"{worker} was removed before it was drained"
+        assert member is None or (member.draining and member.is_idle), f"{worker} was removed before it was drained"
         self._hosts.pop(worker).stop(silently=False)
