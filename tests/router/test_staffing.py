@@ -26,7 +26,7 @@ def test_roles_follow_swings_that_no_fixed_split_serves():
     turns = [role for role, _ in itertools.groupby(move.role for at_s, move in run.fleet.moves if at_s < 600)]
     assert turns in (["decode", "prefill"], ["decode", "prefill", "decode"])
     for phase, prefill in (LONG_PROMPTS, 4), (LONG_REPLIES, 5):
-        fixed = run_phases([phase], 8, prefill, 0.65, 60, moves=False)
+        fixed = run_phases([phase], 8, prefill, 0.65, 120, moves=False)
         assert fixed.good[0] < fixed.offered[0] / 2
 
 

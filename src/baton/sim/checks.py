@@ -21,7 +21,7 @@ _CANCEL_LIMIT_S = 1.0
 def run_seed(seed: int, log: Callable[[str], object] | None = None) -> Cluster:
     """Raises on a broken promise. The same seed always does the same."""
     random = Random(seed)
-    scenario = random_scenario(random)
+    scenario = random_scenario(random, has_staffing=seed % 5 == 3)
     cluster = Cluster(World(scenario, random, log))
     assert cluster.clock.run(until=_TIME_LIMIT_S), (
         f"still busy with {[list(one.router.jobs) for one in cluster.fronts]}"

@@ -116,7 +116,7 @@ class Scenario:
         return not (any(troubles) or any(arrival.poisonous for arrival in self.arrivals))
 
 
-def random_scenario(random: Random) -> Scenario:
+def random_scenario(random: Random, *, has_staffing: bool = False) -> Scenario:
     kinds = random.choice(_KINDS)
     window_tokens = random.choice([1, 2, 5, 8, 9, 16]) if "window" in kinds else 0
     spec = StateSpec(random.choice([1, 2, 4, 4, 8]), dict.fromkeys(kinds, 1), window_tokens)
@@ -142,7 +142,7 @@ def random_scenario(random: Random) -> Scenario:
         _add_stores(random, scenario, span_s)
     if random.random() < 0.5:
         _add_routers(random, scenario)
-    if random.random() < 0.2:
+    if has_staffing:
         _add_staffing(random, scenario)
     return scenario
 
