@@ -63,6 +63,18 @@ def test_workers_find_every_router_and_one_always_stays():
         assert (service["clusterIP"], service["selector"]) == ("None", routers["selector"]["matchLabels"])
 
 
+def test_each_role_scales_on_its_own_need_as_the_routers_service_gives_it():
+    named = {(one["kind"], one["metadata"]["name"]): one.get("spec") for one in MANIFESTS}
+    scaled = [one["spec"] for one in yaml.safe_load_all((DEPLOY / "scaling/keda.yaml").read_text())]
+    for role, spec in zip(["prefill", "decode"], scaled, strict=True):
+        (container,) = named["Deployment", spec["scaleTargetRef"]["name"]]["template"]["spec"]["containers"]
+        source = spec["triggers"][0]["metadata"]
+        assert command_parser().parse_args(container["args"]).role == role
+        assert source["valueLocation"] == f'baton:workers_needed{{role="{role}"}}'
+        service, port = re.fullmatch(r"http://([\w-]+)\.default\.svc:(\d+)/metrics", source["url"]).groups()
+        assert named["Service", service]["ports"][0]["port"] == int(port)
+
+
 def test_workers_on_gpus_insist_on_one_and_can_be_replaced_without_a_spare():
     assert {(DEPLOY / "gpu" / one).resolve() for one in OVERLAY["resources"]} == set(DEPLOY.resolve().glob("*.yaml"))
     assert len(GPU_WORKERS) == 2
