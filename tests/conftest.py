@@ -7,8 +7,10 @@ import os
 import secrets
 import shutil
 import signal
+import tempfile
 
 import pytest
+import quick_start
 from hypothesis import settings
 
 # For the environment that it sets.
@@ -23,8 +25,15 @@ os.environ["BATON_SECRET"] = secrets.token_hex()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# PyTorch, transformers and the clients make millions of objects, and each full collection walks them all.
-gc.set_threshold(100_000)
+
+
+def pytest_configure(config):
+    """Every process that the tests start imports `quick_start` too. Parallel test processes inherit the settings."""
+    if "BATON_TEST_SCANS" not in os.environ:
+        os.environ["BATON_TEST_SCANS"] = scans = tempfile.mkdtemp(prefix="baton-scans-")
+        config.add_cleanup(functools.partial(shutil.rmtree, scans))
+        folders = os.path.dirname(quick_start.__file__), os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.hookimpl(trylast=True)

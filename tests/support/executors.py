@@ -1,10 +1,9 @@
 """Any backend's executor, in this process and with pools that are full of NaN."""
 
-import dataclasses
-import functools
 from array import array
 
 import numpy as np
+from quick_interpreter import speed_up_the_interpreter
 
 from baton.backends.cpu.backend import NativeBackend, instruction_sets
 from baton.backends.executor import Capacity
@@ -16,26 +15,6 @@ from baton.runner.runner import run_step
 from support import DEVICE
 
 ALL_KERNELS = [*instruction_sets(), "torch", "triton"]
-
-
-@functools.cache
-def speed_up_the_interpreter():
-    from triton.runtime import interpreter
-
-    # It tests each integer operation for overflow, and then ignores the result unless it is debugging.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-    # It builds a table of types for each value.
-    numpy_type = functools.cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda kind: np.dtype("u8") if kind.scalar.is_ptr() else numpy_type(kind.scalar)
-    # It patches Triton's language anew for each call within a kernel. Once is enough.
-    patch_once = functools.cache(interpreter._patch_lang)
-
-    def call(helper, *arguments, **named):
-        patch_once(helper.fn)
-        return helper.rewrite()(*arguments, **named)
-
-    interpreter.InterpretedFunction.__call__ = call
 
 
 def backend_of(kernels, same_bits=False):
