@@ -31,10 +31,12 @@ def random_prompt(length, seed=0):
 
 def wait_until(condition, deadline_s=30):
     """The deadline only keeps a failing test from hanging."""
-    give_up = time.monotonic() + deadline_s
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < give_up, "the condition never came true"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - began
+        assert waited_s < deadline_s, "the condition never came true"
+        # Asking a server takes CPU from the other tests, so a long wait asks less often.
+        time.sleep(min(0.01 + waited_s / 20, 0.05))
     return result
 
 
