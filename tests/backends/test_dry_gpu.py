@@ -31,6 +31,7 @@ CASES = [
     ("qwen3-30b-a3b", "two levels", HOPPER, (*PRODUCTS, "embed")),
     ("llama-1b", "bfloat16", HOPPER, ("down", "up")),
 ]
+# With any value of DRY_GPU, such as "tiles", each product is compiled in all its tiles.
 # Every kernel of every real shape on both chips. It is too slow for the suite.
 if os.environ.get("DRY_GPU") == "all":
     CASES += [(shape, "bfloat16", chip, ("all",)) for shape in SHAPES if "toy" not in shape for chip in (HOPPER, SMALL)]
@@ -42,24 +43,25 @@ if os.environ.get("DRY_GPU") == "quantized":
 
 
 @pytest.fixture(scope="module")
-def dry_run(tmp_path_factory):
+def forker():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-P", Path(__file__).parents[1] / "support/dry_gpus.py"]
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as forker:
+        yield forker
+
+
+@pytest.fixture(scope="module")
+def dry_run(tmp_path_factory, forker):
     @functools.cache
     def run(shape, dtype, chip, names):
         config, folder = thinned(shape), tmp_path_factory.mktemp(shape)
         config.dtype, layout = ("bfloat16", dtype) if dtype in LAYOUTS else (dtype, "")
         config.save_pretrained(folder)
-        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        command = [
-            sys.executable,
-            "-P",
-            Path(__file__).parents[1] / "support/dry_gpu.py",
-            folder,
-            *map(str, chip),
-            layout,
-            *names,
-        ]
-        return json.loads(subprocess.check_output(command, env=environment))
+        words = folder / "seen.json", folder, *chip, layout, *names
+        print(json.dumps(list(map(str, words))), file=forker.stdin, flush=True)
+        assert forker.stdout.readline() == "0\n"
+        return json.loads((folder / "seen.json").read_text())
 
     return run
 

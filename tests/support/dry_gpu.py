@@ -4,10 +4,12 @@ usage: dry_gpu.py FOLDER CAPABILITY SHARED_BYTES RANKS LAYOUT KERNEL...
 
 Tensors are on PyTorch's meta device, which has no values to read. Kernels are not launched, and only those that are
 named are compiled, or "all". LAYOUT is one of random_quantized.py's, or empty. It has to be a process without the
-interpreter. Of several ranks it is the last, and exchanges nothing.
+interpreter. Of several ranks it is the last, and exchanges nothing. Unless DRY_GPU is set, a product is compiled only
+if its tile or its form is new.
 """
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -32,6 +34,7 @@ from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.executor import TorchExecutor
 from baton.backends.torch.launches.launch import Launch
 from baton.backends.torch.tiling import Chip
+from baton.backends.torch.triton_ops import TritonOps
 from baton.core.request import Sampling, Shaping
 from baton.core.step import PageTable, Placement, Span
 from baton.models.loader import load_model
@@ -39,6 +42,7 @@ from baton.runner.runner import Picking, run_body
 
 FOLDER, CAPABILITY, SHARED_BYTES, RANKS, LAYOUT, *COMPILED = sys.argv[1:]
 variants, kernels, launches, syncs = set(), {}, Counter(), []
+first_with = {}
 
 
 class Driver:
@@ -81,10 +85,30 @@ class Weigh(TorchDispatchMode):
         return result
 
 
-def note_variant(*, key, fn, **_):
+def traits_of(fn, variant):
+    """A product's tile, and its form: all else that it is compiled from, but for the size of its matrix."""
+    constants = {fn.jit_function.arg_names[place[0]]: value for place, value in variant["constants"].items()}
+    for side in "OUTPUTS", "INPUTS":
+        constants[side] = constants[side] % constants[f"TILE_{side}"] == 0
+    tile = [constants.pop(name, None) for name in ("TILE_ROWS", "TILE_OUTPUTS", "TILE_INPUTS", "PERSISTENT")]
+    # The type of a tensor that the copy engine reads ends in its tile.
+    types = [re.sub(r"\[.*", "", kind) for kind in variant["signature"].values()]
+    return str([fn.name, tile, variant["num_warps"], variant["num_stages"]]), str([fn.name, constants, types])
+
+
+def note_variant(*, key, fn, compile, **_):
     """Whether to skip compiling it."""
     variants.add((fn.name, str(key)))
-    return fn.name.rpartition(".")[2] not in COMPILED and COMPILED != ["all"]
+    if fn.name.rpartition(".")[2] not in COMPILED and COMPILED != ["all"]:
+        return True
+    if os.environ.get("DRY_GPU") or not fn.name.endswith("matmul"):
+        return False
+    return key not in [first_with.setdefault(trait, key) for trait in traits_of(fn, compile)]
+
+
+def compile_largest_first(self, programs, threads, compile=TritonOps.compile):
+    """So that each form of product is compiled in its largest tile, which is the shortest of registers."""
+    compile(self, programs[::-1], threads)
 
 
 def launch(self):
@@ -125,7 +149,7 @@ def step(spans, sampling, scored=False):
 
 
 triton.runtime.driver.set_active(Driver())
-triton.knobs.runtime.jit_cache_hook, Launch.__call__ = note_variant, launch
+triton.knobs.runtime.jit_cache_hook, Launch.__call__, TritonOps.compile = note_variant, launch, compile_largest_first
 Chip.of = lambda _: Chip(int(CAPABILITY), 132, int(SHARED_BYTES))
 graph = load_model(FOLDER, weights=False, adapts="down" in COMPILED).graph
 graph, backend = in_layout(graph, LAYOUT) if LAYOUT else graph, TorchBackend("triton")
