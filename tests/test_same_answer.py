@@ -103,21 +103,23 @@ def test_a_handoff_the_next_turn_and_a_workers_death(tiny, plants, name, transpo
         wait_until(lambda: workers(llm)["decode-0"]["restarts"] and is_idle(llm))
 
 
-@pytest.mark.parametrize("layout", [{}, HANDOFF])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3"])
-def test_speculation(tiny, name, layout):
+def test_speculation(tiny, name):
     # Not every random model falls into a loop. With three tokens to choose from, the drafts have something to find.
     prompts = [random_prompt(length) * 3 for length in (1, 5, 30)]
-    answers = []
-    for options in ({}, {"speculative_tokens": 6, "kv_cache_tokens": 400, **layout}):
-        with LLM(tiny(name), **options) as llm:
-            settings = {"temperature": 0}, {"temperature": 0.15}, {"logit_bias": dict.fromkeys((5, 6, 7), 100)}
-            runs = [llm.generate(prompts, SEEDED, max_tokens=300, **one) for one in settings]
-            answers.append([answer(completion) for run in runs for completion in run])
+    settings = {"temperature": 0}, {"temperature": 0.15}, {"logit_bias": dict.fromkeys((5, 6, 7), 100)}
+
+    def answers(llm):
+        return [answer(reply) for one in settings for reply in llm.generate(prompts, SEEDED, max_tokens=300, **one)]
+
+    with LLM(tiny(name)) as llm:
+        plain = answers(llm)
+        assert is_idle(llm)
+    for layout in {}, HANDOFF:
+        with LLM(tiny(name), speculative_tokens=6, kv_cache_tokens=400, **layout) as llm:
+            assert answers(llm) == plain, layout
             assert is_idle(llm)
-            drafted, accepted = counter(llm, "drafted_tokens"), counter(llm, "accepted_tokens")
-    assert answers[0] == answers[1]
-    assert 0 < accepted < drafted
+            assert 0 < counter(llm, "accepted_tokens") < counter(llm, "drafted_tokens"), layout
 
 
 @pytest.mark.parametrize("name", ["gpt2", "granite"])
