@@ -17,7 +17,10 @@ from hypothesis import settings
 import support  # noqa: F401
 
 # They start first, so that none of them is left running alone at the end.
-LONGEST_FILES = "test_gpu_benchmark.py", "test_dry_gpu.py", "test_same_answer.py", "test_torch.py", "test_attention.py"
+LONGEST_FILES = [
+    *("test_dry_gpu.py", "test_simulator.py", "test_gpu_benchmark.py", "test_same_answer.py", "test_cluster.py"),
+    *("test_examples.py", "test_ranks.py", "test_torch.py", "test_attention.py"),
+]
 
 # So that no test makes a key file in the user's home.
 os.environ["BATON_SECRET"] = secrets.token_hex()
@@ -25,6 +28,8 @@ os.environ["BATON_SECRET"] = secrets.token_hex()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# PyTorch, transformers and the clients make millions of objects, and each full collection walks them all.
+gc.set_threshold(100_000)
 
 
 def pytest_configure(config):

@@ -41,6 +41,9 @@ class _Loader(SourceFileLoader):
 class _Finder:
     @staticmethod
     def find_spec(name, path, target=None):
+        if name == "torch":
+            # Collections would be a third of importing it.
+            gc.set_threshold(100_000)
         if name in _AFTER_IMPORT and (spec := PathFinder.find_spec(name, path)):
             spec.loader = _Loader(name, spec.origin)
             return spec
@@ -48,5 +51,3 @@ class _Finder:
 
 
 sys.meta_path.insert(0, _Finder)
-# PyTorch, transformers and the clients make millions of objects, and each full collection walks them all.
-gc.set_threshold(100_000)
