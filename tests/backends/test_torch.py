@@ -81,8 +81,9 @@ def test_tritons_16_bit_activations_lose_no_more_than_in_transformers(tmp_path, 
 
 
 @pytest.mark.parametrize("name", CONFIGS if ON_GPU else ["granitemoe"])
-def test_triton_runs_a_model_in_int4_as_its_decoded_weights_do(tiny, name):
-    model, tokens = load_model(str(tiny(name)), quantization="int4"), random_prompt(60 if ON_GPU else 6)
+def test_triton_runs_a_model_in_int4_as_its_decoded_weights_do(tiny, tmp_path, name):
+    folder = tiny(name) if ON_GPU else write_checkpoint(tmp_path, name, num_hidden_layers=1)
+    model, tokens = load_model(str(folder), quantization="int4"), random_prompt(60 if ON_GPU else 6)
     errors = np.abs(score("triton", model, tokens) - score("torch", model, tokens))
     # A GPU multiplies in bf16, which can also change a close choice of experts.
     assert np.median(errors) < 0.08 if ON_GPU else errors.max() < 0.002
@@ -190,6 +191,8 @@ def test_rows_that_pad_a_triton_step_go_to_no_expert():
 def test_triton_reaches_an_expert_past_two_billion_values(monkeypatch, copy_engine):
     """Only the pages that are written take memory."""
     monkeypatch.setattr(Chip, "has_copy_engine", copy_engine)
+    # On a CPU, the executor's own copy would write them all.
+    monkeypatch.setattr(torch.Tensor, "to", lambda *given, copy=False, to=torch.Tensor.to, **named: to(*given, **named))
     count, width = 2**17 + 2, 2**10
     x = np.hstack([np.ones((1, width)), [[count - 1]]], dtype=np.float32)
     graph, _, batch = experts_on_rows(Weight((count, 16, width), FLOAT16, None), x)
