@@ -45,6 +45,8 @@ def main() -> int:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     if given.rehearse:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", OPENBLAS_CORETYPE="Nehalem")
+        # Once for all stages. With a GPU, an import that looked for it would spoil it for the forks.
+        importlib.import_module("random_checkpoint")
     sizes = TOY if given.rehearse else REAL
     sizes = sizes._replace(served_shape=given.shape or sizes.served_shape)
     with tempfile.TemporaryDirectory() as folder:
