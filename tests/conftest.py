@@ -7,15 +7,20 @@ import os
 import secrets
 import shutil
 import signal
+import tempfile
 
 import pytest
+import quick_start
 from hypothesis import settings
 
 # For the environment that it sets.
 import support  # noqa: F401
 
 # They start first, so that none of them is left running alone at the end.
-LONGEST_FILES = "test_gpu_benchmark.py", "test_dry_gpu.py", "test_same_answer.py", "test_torch.py", "test_attention.py"
+LONGEST_FILES = [
+    *("test_dry_gpu.py", "test_simulator.py", "test_gpu_benchmark.py", "test_same_answer.py", "test_cluster.py"),
+    *("test_examples.py", "test_ranks.py", "test_torch.py", "test_attention.py"),
+]
 
 # So that no test makes a key file in the user's home.
 os.environ["BATON_SECRET"] = secrets.token_hex()
@@ -25,6 +30,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # PyTorch, transformers and the clients make millions of objects, and each full collection walks them all.
 gc.set_threshold(100_000)
+
+
+def pytest_configure(config):
+    """Every process that the tests start imports `quick_start` too. Parallel test processes inherit the settings."""
+    if "BATON_TEST_SCANS" not in os.environ:
+        os.environ["BATON_TEST_SCANS"] = scans = tempfile.mkdtemp(prefix="baton-scans-")
+        config.add_cleanup(functools.partial(shutil.rmtree, scans))
+        folders = os.path.dirname(quick_start.__file__), os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.hookimpl(trylast=True)
