@@ -11,6 +11,9 @@ import sys
 import time
 from pathlib import Path
 
+# This file hides the one that would import it.
+import quick_start  # noqa: F401
+
 KILLING_TOKEN, RAISING_TOKEN = 398, 399
 
 
