@@ -1,6 +1,7 @@
 """Runs a range of seeds, or replays one with its trace."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 
@@ -18,6 +19,8 @@ def main() -> int:
     if arguments.replay is not None:
         run_seed(arguments.replay, print)
         return 0
+    # Little that a seed makes is garbage before it ends, so frequent collections only cost time.
+    gc.set_threshold(200_000)
     failures = 0
     totals: Counter[str] = Counter()
     for seed in range(arguments.first, arguments.first + arguments.seeds):
