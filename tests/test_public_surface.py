@@ -13,7 +13,7 @@ from baton.deploy.options import Options
 from support.engines import Server
 
 HTTP = """--host --port --api-key --admin-key --served-model-name --shutdown-timeout --sse-keep-alive-interval
-    --allowed-origins --allowed-methods --allowed-headers --allow-credentials"""
+    --allowed-origins --allowed-methods --allowed-headers --allow-credentials --api-server-count"""
 LOG = "--log-format --enable-log-requests"
 TARGETS = "--ttft-ms --itl-ms --gap-ms --json --plot --trace --requests --input-tokens --output-tokens"
 STEPS = """--revision --dtype --quantization --device --threads --max-model-len --max-num-seqs --max-num-batched-tokens
@@ -158,6 +158,7 @@ def test_no_other_site_may_call_by_default(server):
 def test_status(server):
     (worker,) = (status := server.status())["workers"]
     assert not gone("model requests same_answer paused weights adapters", status)
+    assert not gone("id pid state requests restarts", status["fronts"][0])
     assert not gone(WORKER_STATUS, worker) and not gone(RANK_STATUS, worker["ranks"][0])
     assert not gone(STORED_CACHE, worker["stored_cache"])
     assert not gone(COUNTERS, worker["counters"])

@@ -26,6 +26,9 @@ def failure(*arguments, env=None):
     ("flags", "named"),
     [
         (["--prefill", 1], "add --decode 1"),
+        (["--api-server-count", 0], "--api-server-count must be from 1"),
+        (["-asc", 2, "--ray", "auto"], "--api-server-count cannot be above 1 with --ray"),
+        (["-asc", 2, "--chat-template", "missing.jinja"], "missing.jinja"),
         (["--threads", 0], "--threads must be at least 1"),
         (["--max-num-seqs", "many"], "--max-num-seqs"),
         (["--tensor-parallel-size", 0], "--tensor-parallel-size"),

@@ -14,7 +14,7 @@ from baton.api.anthropic.replies import MessagesWriter
 from baton.api.anthropic.requests import CountTokensBody, MessagesBody
 from baton.api.bodies import AnyBody, Body, Call, GeneratingBody, TransferParams, decode_body
 from baton.api.cors import Cors
-from baton.api.engine import Engine
+from baton.api.engine import Engine, Survey
 from baton.api.errors import describe
 from baton.api.generation import Generation
 from baton.api.guard import Guard, Keys
@@ -163,7 +163,12 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 def create_app(
-    engine: Engine, model_names: Sequence[str], keys: Keys, keep_alive_s: float = 0, cors: Cors | None = None
+    engine: Engine,
+    model_names: Sequence[str],
+    keys: Keys,
+    keep_alive_s: float = 0,
+    cors: Cors | None = None,
+    survey: Survey | None = None,
 ) -> ASGIApp:
     preparation = Preparation(engine.closing)
     api = _Api(engine, model_names, preparation, keep_alive_s)
@@ -177,7 +182,7 @@ def create_app(
         *(post(path, api.work_on_text, body, render) for path, body in _RENDERING.items()),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
-        *Operations(engine, model_names[0], preparation).routes(),
+        *Operations(engine, model_names[0], preparation, survey).routes(),
         *SteeringRoutes(engine.steering, model_names, preparation).routes(),
         Route("/openapi.json", api.openapi),
     ]

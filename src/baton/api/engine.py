@@ -1,11 +1,23 @@
 """What the API needs of whatever stands behind it."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
+
+from msgspec import Struct
 
 from baton.core.request import Request, Update
 from baton.text.prompts import Prompter
+
+
+class FrontStatus(Struct, frozen=True):
+    """One of the processes that serve the API."""
+
+    id: str
+    pid: int | None
+    state: Literal["starting", "ready", "stuck", "stopping"]
+    requests: int
+    restarts: int
 
 
 class Steering(Protocol):
@@ -28,7 +40,25 @@ class Steering(Protocol):
     async def unload_adapter(self, name: str) -> None: ...
 
 
-class Engine(Protocol):
+class Overview(Protocol):
+    """What operators are shown."""
+
+    def status(self) -> dict[str, Any]: ...
+
+    def load(self) -> int: ...
+
+    def metrics(self) -> bytes: ...
+
+    def activity(self) -> dict[str, Any]: ...
+
+
+class Survey(Protocol):
+    """For a server of which the engine is only a part."""
+
+    def __call__(self, *, with_activity: bool = False) -> Awaitable[Overview]: ...
+
+
+class Engine(Overview, Protocol):
     # Its limits may change as workers come and go.
     prompter: Prompter
     # Set once it takes no more requests.
@@ -52,11 +82,3 @@ class Engine(Protocol):
     ) -> dict[str, Any]: ...
 
     def healthy(self) -> bool: ...
-
-    def status(self) -> dict[str, Any]: ...
-
-    def load(self) -> int: ...
-
-    def metrics(self) -> bytes: ...
-
-    def activity(self) -> dict[str, Any]: ...

@@ -1,5 +1,6 @@
 """The routes for operators: probes, metrics, the status page, and changes to workers."""
 
+import os
 from functools import partial
 from importlib.resources import files
 from typing import Literal
@@ -9,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from baton.api.bodies import Body
-from baton.api.engine import Engine
+from baton.api.engine import Engine, FrontStatus, Overview, Survey
 from baton.api.http import json_response
 from baton.api.preparation import Preparation
 from baton.api.steering import STEERING_PATHS
@@ -38,8 +39,9 @@ class WorkerChange(Body, kw_only=True):
 
 
 class Operations:
-    def __init__(self, engine: Engine, model_name: str, preparation: Preparation) -> None:
+    def __init__(self, engine: Engine, model_name: str, preparation: Preparation, survey: Survey | None) -> None:
         self._engine, self._model_name, self._preparation = engine, model_name, preparation
+        self._survey = survey or self._own_overview
 
     def routes(self) -> list[Route]:
         return [
@@ -52,6 +54,9 @@ class Operations:
             *(Route(path, partial(_page_file, *file)) for path, file in PAGE_FILES.items()),
         ]
 
+    async def _own_overview(self, *, with_activity: bool = False) -> Overview:
+        return self._engine
+
     async def _health(self, request: Request) -> Response:
         if not self._engine.healthy():
             closing = self._engine.closing.is_set()
@@ -59,16 +64,18 @@ class Operations:
         return json_response({"status": "ok"})
 
     async def _status(self, request: Request) -> Response:
-        return json_response({"model": self._model_name, **self._engine.status()})
+        status = {"model": self._model_name, **(await self._survey()).status()}
+        status.setdefault("fronts", [FrontStatus("front-0", os.getpid(), "ready", status["requests"], 0)])
+        return json_response(status)
 
     async def _activity(self, request: Request) -> Response:
-        return json_response(self._engine.activity())
+        return json_response((await self._survey(with_activity=True)).activity())
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(self._engine.metrics(), media_type="text/plain; version=0.0.4")
+        return Response((await self._survey()).metrics(), media_type="text/plain; version=0.0.4")
 
     async def _load(self, request: Request) -> Response:
-        return json_response({"load": self._engine.load()})
+        return json_response({"load": (await self._survey()).load()})
 
     async def _change_worker(self, request: Request) -> Response:
         """PATCH, because no page on another site can make a browser send one."""

@@ -75,6 +75,7 @@ def _with_config(command: Parser, words: list[str]) -> list[str]:
     if (path := parser.parse_known_args(words)[0].config) is None:
         return words
     given = {_name(word).removeprefix("no_") for word in words if word.startswith("--")}
+    given |= {command.actions[flag].dest for flag in command.actions.keys() & {word.split("=")[0] for word in words}}
     fields = {_name(str(key)): value for key, value in _read_yaml(Path(path)).items()}
     stated = (
         _as_words(command, name, value) for name, value in fields.items() if name.removeprefix("no_") not in given

@@ -26,6 +26,11 @@ def run(model: str, log_format: str, enable_log_requests: bool, **arguments: Any
     http, options = Http.take_from(arguments, model), Options(**arguments)
     begin(log_format, enable_log_requests)
 
+    from baton.deploy.setup import Wiring
     from baton.engine.cluster import ClusterEngine
 
-    http.serve(partial(ClusterEngine, model, options, cluster_secret(must_be_shared=True), http.names[0]))
+    wiring = Wiring(cluster_secret(must_be_shared=True), log_format=log_format, log_requests=enable_log_requests)
+    if http.fronts > 1:
+        http.serve_fronts(model, options, wiring, has_own_workers=False)
+    else:
+        http.serve(partial(ClusterEngine, model, options, wiring.secret, http.names[0]))

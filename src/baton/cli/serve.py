@@ -26,13 +26,17 @@ def run(model: str, ray: str | None, log_format: str, enable_log_requests: bool,
     http, options = Http.take_from(arguments, model), Options(**arguments)
     if taken := options.adapter_paths.keys() & http.names:
         raise StartupError(f"--lora-modules: {min(taken)} is the name of the model")
+    if ray is not None and http.fronts > 1:
+        raise StartupError("--api-server-count cannot be above 1 with --ray; use `baton router` and `baton worker`")
     begin(log_format, enable_log_requests)
 
     from baton.deploy.setup import Wiring
 
     # Workers listen where the API does, so that another server can redeem a ticket.
     wiring = Wiring(cluster_secret(must_be_shared=False), http.host, 0, log_format, enable_log_requests)
-    if ray is None:
+    if http.fronts > 1:
+        http.serve_fronts(model, options, wiring, has_own_workers=True)
+    elif ray is None:
         from baton.engine.local import LocalEngine
 
         http.serve(partial(LocalEngine, model, options, wiring, http.names[0]))

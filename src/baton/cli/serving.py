@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import json
 import os
 import re
@@ -13,11 +12,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from baton.core.errors import StartupError
+from baton.deploy.options import Options
+from baton.node.collecting import collect_rarely
 from baton.node.hide_torch import hide_torch
 from baton.telemetry.logs import configure_log
 
 if TYPE_CHECKING:
+    from baton.deploy.setup import Wiring
     from baton.engine.base import RouterEngine
+    from baton.serve.server import HttpSettings
+
+_MOST_FRONTS = 256
 
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +34,8 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes any free port (default: %(default)s)")
+    text = "processes that serve the API on that port (default: %(default)s)"
+    add("--api-server-count", "-asc", type=int, default=1, metavar="N", help=text)
     add("--api-key", nargs="+", metavar="KEY", help="keys, of which a request needs one (default: $BATON_API_KEY)")
     text = "needed to change a worker, which an API key then cannot (default: $BATON_ADMIN_KEY)"
     add("--admin-key", nargs=1, metavar="KEY", help=text)
@@ -63,14 +70,14 @@ def begin(log_format: str, log_requests: bool, worker: str = "") -> None:
     configure_log(log_format, log_requests, worker)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     hide_torch()
-    # Imports keep what they allocate, and counting frees what a token does, so frequent collections find nothing.
-    gc.set_threshold(50_000)
+    collect_rarely()
 
 
 @dataclass(frozen=True)
 class Http:
     host: str
     port: int
+    fronts: int
     api_keys: list[str]
     admin_keys: list[str]
     names: list[str]
@@ -82,25 +89,39 @@ class Http:
     @staticmethod
     def take_from(arguments: dict[str, Any], model: str) -> "Http":
         check_port("--port", port := arguments.pop("port"))
+        if not 1 <= (fronts := arguments.pop("api_server_count")) <= _MOST_FRONTS:
+            raise StartupError(f"--api-server-count must be from 1 to {_MOST_FRONTS}, not {fronts}")
         timeout_s = _seconds("--shutdown-timeout", arguments.pop("shutdown_timeout"))
         keep_alive_s = _seconds("--sse-keep-alive-interval", arguments.pop("sse_keep_alive_interval"))
         api_keys = _keys("an API key", arguments.pop("api_key"), "BATON_API_KEY")
         admin_keys = _keys("an admin key", arguments.pop("admin_key"), "BATON_ADMIN_KEY")
         names = arguments.pop("served_model_name") or [model]
-        return Http(arguments.pop("host"), port, api_keys, admin_keys, names, timeout_s, keep_alive_s, _cors(arguments))
+        host, cors = arguments.pop("host"), _cors(arguments)
+        return Http(host, port, fronts, api_keys, admin_keys, names, timeout_s, keep_alive_s, cors)
 
     def serve(self, make_engine: Callable[[], "RouterEngine"]) -> None:
         import uvloop
 
-        from baton.api.cors import Cors
-        from baton.api.guard import Keys
         from baton.serve.server import claim_port, serve_http
 
-        keys, cors = Keys(self.api_keys, self.admin_keys), Cors(**self.cors) if self.cors else None
         with claim_port(self.host, self.port) as sock:
-            uvloop.run(
-                serve_http(make_engine(), sock, self.names, keys, self.shutdown_timeout_s, self.keep_alive_s, cors)
-            )
+            uvloop.run(serve_http(make_engine(), sock, self._settings()))
+
+    def serve_fronts(self, model: str, options: Options, wiring: "Wiring", *, has_own_workers: bool) -> None:
+        from baton.serve.fronts.parent import serve_fronts
+        from baton.serve.fronts.setup import Order
+        from baton.serve.server import claim_port
+
+        with claim_port(self.host, self.port) as sock:
+            serve_fronts(Order(model, options, wiring, self._settings(), self.fronts, has_own_workers), sock)
+
+    def _settings(self) -> "HttpSettings":
+        from baton.api.cors import Cors
+        from baton.api.guard import Keys
+        from baton.serve.server import HttpSettings
+
+        keys, cors = Keys(self.api_keys, self.admin_keys), Cors(**self.cors) if self.cors else None
+        return HttpSettings(self.names, keys, self.shutdown_timeout_s, self.keep_alive_s, cors)
 
 
 def _seconds(flag: str, seconds: float) -> float:

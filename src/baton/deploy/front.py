@@ -11,7 +11,7 @@ from baton.deploy.options import Options
 from baton.deploy.sizing import context_tokens
 from baton.models.config import Config
 from baton.models.hub import find_tokenizer
-from baton.models.loader import Model, sampling_defaults, tokenizer_of
+from baton.models.loader import Model, load_model, sampling_defaults, tokenizer_of
 from baton.protocol.messages import Fingerprint
 from baton.text.constraints import Compiler, Vocabulary
 from baton.text.prompts import Prompter
@@ -23,6 +23,12 @@ class Front(NamedTuple):
     vocabulary: Vocabulary
     # The part of a worker's fingerprint that can be had without weights.
     identity: Fingerprint
+
+
+def load_front_alone(model: str, options: Options) -> Front:
+    """For a router, which reads no weights."""
+    outline = load_model(model, weights=False, revision=options.revision, served_tokens=options.max_model_len)
+    return load_front(outline, options)
 
 
 def load_front(model: Model, options: Options) -> Front:

@@ -7,29 +7,30 @@ import socket
 from functools import partial
 from typing import Any, Self
 
-from baton.deploy.front import load_front
+from baton.deploy.front import Front, load_front_alone
 from baton.deploy.options import Options
 from baton.engine.base import RouterEngine
 from baton.models.hub import describe_model
-from baton.models.loader import load_model
 from baton.protocol.control import Duty, Join, JoinReply, News, Role, ToWorker
 from baton.transport.frames import Link, receive_frame, send_frame
 from baton.transport.handshake import RefusedError, shake_hands
 from baton.transport.joining import JOIN_DEADLINE_S
 from baton.transport.sockets import is_loopback
 
+HOW_TO_JOIN = "workers join with: baton worker MODEL --role ROLE --router URL"
 _logger = logging.getLogger("baton")
 
 
 class ClusterEngine(RouterEngine):
     """It reads the model's config and tokenizer, and no weights."""
 
-    def __init__(self, model: str, options: Options, secret: bytes, model_name: str) -> None:
-        outline = load_model(model, weights=False, revision=options.revision, served_tokens=options.max_model_len)
-        front = load_front(outline, options)
+    def __init__(
+        self, model: str, options: Options, secret: bytes, model_name: str, front: Front | None = None
+    ) -> None:
+        front = front or load_front_alone(model, options)
         super().__init__(front, options, secret, model_name, describe_model(model, options.revision))
         self._secret = secret
-        self._context_tokens = front.prompter.context_tokens
+        self._most_tokens = front.prompter.cache_tokens
         self._links: dict[str, Link] = {}
         self._joined = asyncio.Event()
 
@@ -37,7 +38,7 @@ class ClusterEngine(RouterEngine):
         return self
 
     def describe(self) -> list[str]:
-        return ["workers join with: baton worker MODEL --role ROLE --router URL"]
+        return [HOW_TO_JOIN]
 
     def admit(self, sock: socket.socket) -> None:
         """Takes over a connection from what may be a worker."""
@@ -56,7 +57,7 @@ class ClusterEngine(RouterEngine):
         host = "?"
         with sock:
             try:
-                host = sock.getpeername()[0]
+                host = "this host" if sock.family == socket.AF_UNIX else sock.getpeername()[0]
                 await shake_hands(sock, self._secret, dialled=False)
                 async with asyncio.timeout(JOIN_DEADLINE_S):
                     await send_frame(sock, self._incarnation)
@@ -79,10 +80,7 @@ class ClusterEngine(RouterEngine):
         self._join(join)
         self._fit_limit()
         self._joined.set()
-        _logger.info("%s joined from %s, for sequences of up to %d tokens", worker, host, join.hello.max_length)
-        addresses = filter(None, (member.hello.peer.tcp_address for member in self._router.members.values()))
-        if len({is_loopback(address[0]) for address in addresses}) > 1:
-            _logger.warning("some workers listen on loopback, where the others cannot reach them; give --host")
+        self._note_joined(join, host)
         try:
             await link.attach(sock)
             await link.closed.wait()
@@ -102,10 +100,19 @@ class ClusterEngine(RouterEngine):
     def _expel(self, worker: str, reason: str) -> None:
         self._links.pop(worker).close()
         self._fit_limit()
+        self._note_left(worker, reason)
+
+    def _note_joined(self, join: Join, host: str) -> None:
+        _logger.info("%s joined from %s, for sequences of up to %d tokens", join.worker, host, join.hello.max_length)
+        addresses = filter(None, (member.hello.peer.tcp_address for member in self._router.members.values()))
+        if len({is_loopback(address[0]) for address in addresses}) > 1:
+            _logger.warning("some workers listen on loopback, where the others cannot reach them; give --host")
+
+    def _note_left(self, worker: str, reason: str) -> None:
         if self.accepting:
             _logger.warning("%s left: %s", worker, reason)
 
     def _fit_limit(self) -> None:
         """Any worker that decodes must be able to take over any request. With none left, the last limit stands."""
         if lengths := [member.hello.max_length for member in self._router.decoders]:
-            self.prompter = dataclasses.replace(self.prompter, cache_tokens=min(self._context_tokens, *lengths))
+            self.prompter = dataclasses.replace(self.prompter, cache_tokens=min(self._most_tokens, *lengths))

@@ -11,7 +11,7 @@ from baton.engine.base import RouterEngine
 from baton.node.launching import early_workers
 from baton.node.staging import Stager
 from baton.node.supervisor import Supervisor
-from baton.protocol.control import Adopted, Counters, Duty, Hello, Join, PoolStatus, Report, Staged, ToWorker
+from baton.protocol.control import Adopted, Counters, Duty, Hello, Join, PoolStatus, Report, Role, Staged, ToWorker
 
 
 class LocalEngine(RouterEngine):
@@ -45,32 +45,13 @@ class LocalEngine(RouterEngine):
         return self._deployment.describe()
 
     def _worker_statuses(self) -> list[dict[str, Any]]:
-        return [
-            self._status_of(one) | {"page_tokens": one.setup.config.spec.page_tokens, "restarts": one.restarts}
-            for one in self._supervisors.values()
-        ]
+        return [self._status_of(worker) | own_details(one) for worker, one in self._supervisors.items()]
 
-    def _status_of(self, supervisor: Supervisor) -> dict[str, Any]:
-        setup, ranks = supervisor.setup, supervisor.ranks
-        if member := self._router.members.get(setup.id):
+    def _status_of(self, worker: str) -> dict[str, Any]:
+        if member := self._router.members.get(worker):
             return self._member_status(member)
-        return {
-            "id": setup.id,
-            "role": self._router.membership.duty_of(setup.id, Duty(setup.role)).role,
-            "pid": ranks[0].pid,
-            "ranks": ranks,
-            "host": None,
-            "hardware": None,
-            "kernels": setup.backend.kernels,
-            "state": "starting",
-            "running": 0,
-            "waiting": 0,
-            "pools": {kind: PoolStatus(total, 0, 0, 0) for kind, total in setup.config.pool_sizes.items()},
-            "counters": Counters(),
-            "stored_cache": None,
-            "transports": {},
-            "routers": 1,
-        }
+        supervisor = self._supervisors[worker]
+        return starting_status(supervisor, self._router.membership.duty_of(worker, Duty(supervisor.setup.role)).role)
 
     def _tell(self, worker: str, message: ToWorker) -> None:
         self._supervisors[worker].send(message)
@@ -83,3 +64,29 @@ class LocalEngine(RouterEngine):
             self._join(Join(worker, Duty(self._supervisors[worker].setup.role), message.peer.name, message))
         else:
             self._report(worker, message)
+
+
+def own_details(supervisor: Supervisor) -> dict[str, Any]:
+    """What `/status` adds for a worker that the server itself has started."""
+    return {"page_tokens": supervisor.setup.config.spec.page_tokens, "restarts": supervisor.restarts}
+
+
+def starting_status(supervisor: Supervisor, role: Role) -> dict[str, Any]:
+    setup, ranks = supervisor.setup, supervisor.ranks
+    return {
+        "id": setup.id,
+        "role": role,
+        "pid": ranks[0].pid,
+        "ranks": ranks,
+        "host": None,
+        "hardware": None,
+        "kernels": setup.backend.kernels,
+        "state": "starting",
+        "running": 0,
+        "waiting": 0,
+        "pools": {kind: PoolStatus(total, 0, 0, 0) for kind, total in setup.config.pool_sizes.items()},
+        "counters": Counters(),
+        "stored_cache": None,
+        "transports": {},
+        "routers": 1,
+    }

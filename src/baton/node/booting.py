@@ -28,9 +28,13 @@ class Rank(Protocol):
         """Returns when its parent has hung up."""
 
 
-def boot(start: Callable[[WorkerSetup, Inheritance], Rank]) -> None:
-    # A closed link ends a worker too, but not one that is frozen.
+def die_with_parent() -> None:
+    """A closed link ends a process too, but not one that is frozen."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def boot(start: Callable[[WorkerSetup, Inheritance], Rank]) -> None:
+    die_with_parent()
     with contextlib.suppress(ConnectionError):
         uvloop.run(_run(start, Inheritance.from_arguments(sys.argv[1:])))
 

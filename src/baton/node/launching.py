@@ -59,14 +59,8 @@ class Process:
         (self.sock, theirs), (self._lender, borrower) = socket.socketpair(), _packet_pair()
         self._lender.setblocking(False)
         given, module = Inheritance(theirs, borrower, team, wires), "follower" if team and team.rank else "process"
-        # Workers find what this process finds. They use none of the BLAS threads that numpy would start.
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-P", "-m", f"baton.node.{module}", *given.as_arguments()]
         with theirs, borrower:
-            # In a session of its own, so that Ctrl-C reaches only the server, which then stops it in good order.
-            self._popen = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=given.fds, env=environment, start_new_session=True
-            )
+            self._popen = start_module(f"baton.node.{module}", given.as_arguments(), given.fds)
         self.pid = self._popen.pid
 
     def lend(self, memories: Iterable[SharedMemory]) -> None:
@@ -89,7 +83,19 @@ class Process:
         finally:
             self.sock.close()
             self._lender.close()
-        return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"exit status {code}"
+        return describe_exit(code)
+
+
+def start_module(module: str, arguments: list[str], fds: list[int]) -> subprocess.Popen[bytes]:
+    # It finds what this process finds, and uses none of the BLAS threads that numpy would start.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    # In a session of its own, so that Ctrl-C reaches only the server, which then stops it in good order.
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, env=environment, start_new_session=True)
+
+
+def describe_exit(code: int) -> str:
+    return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"exit status {code}"
 
 
 def start_ranks(size: int) -> list[Process]:

@@ -15,9 +15,22 @@ from baton.node.staging import Stager
 from baton.protocol.control import Adopt, Adopted, Hello, RankInfo, Report, Stage, Staged, ToWorker, Unstage
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.1, 10.0
-# A worker that lived this long was not failing at start, so its back-off begins anew.
+# A process that lived this long was not failing at start, so its back-off begins anew.
 _STEADY_S = 10.0
 _logger = logging.getLogger("baton")
+
+
+class Backoff:
+    """How long to wait before each restart of one process."""
+
+    def __init__(self) -> None:
+        self._next_s, self._started_at = _FIRST_BACKOFF_S, time.monotonic()
+
+    async def wait(self, name: str, cause: str) -> None:
+        wait_s = _FIRST_BACKOFF_S if time.monotonic() - self._started_at >= _STEADY_S else self._next_s
+        _logger.warning("%s ended (%s); restarting it in %g s", name, cause, wait_s)
+        await asyncio.sleep(wait_s)
+        self._next_s, self._started_at = min(2 * wait_s, _LONGEST_BACKOFF_S), time.monotonic()
 
 
 class Supervisor:
@@ -63,18 +76,13 @@ class Supervisor:
 
     async def run(self) -> None:
         """Runs until it is cancelled, unless the first start fails."""
-        backoff_s = _FIRST_BACKOFF_S
+        backoff = Backoff()
         while True:
-            started = time.monotonic()
             cause = await self._live_once()
             if not self.first_boot.done():
                 self.first_boot.set_exception(StartupError(f"{self.setup.id} did not start: {cause}"))
                 return
-            if time.monotonic() - started >= _STEADY_S:
-                backoff_s = _FIRST_BACKOFF_S
-            _logger.warning("%s ended (%s); restarting it in %g s", self.setup.id, cause, backoff_s)
-            await asyncio.sleep(backoff_s)
-            backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
+            await backoff.wait(self.setup.id, cause)
             self.restarts += 1
 
     async def _stage(self, stage: Stage) -> None:

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from baton.api.bodies import MAX_BODY_BYTES
 from baton.api.errors import Problem
-from baton.transport.joining import SWITCHING, UPGRADE_HEADER
+from baton.transport.joining import FRONT_HEADER, SWITCHING, TOO_OLD, UPGRADE_HEADER
 from baton.transport.sockets import prepared
 
 HEADERS_DEADLINE_S = 60.0
@@ -25,8 +25,9 @@ _LINGER_S = 5.0
 class Connection(HttpToolsProtocol):
     """Headers have a deadline and a size, and a hang-up reaches a running request also with another behind it."""
 
-    # Takes over the sockets of workers that dial in. Only a router has it.
-    admit_worker: Callable[[socket.socket], object] | None = None
+    # Takes over the sockets of workers that dial in, each with the front that it wants. Only a router has it.
+    admit_worker: Callable[[socket.socket, int], object] | None = None
+    fronts = 1
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -104,11 +105,16 @@ class Connection(HttpToolsProtocol):
         if not (self._refused or self.transport.is_closing()):
             super().on_message_complete()
 
-    def _hand_over(self, admit: Callable[[socket.socket], object]) -> None:
+    def _hand_over(self, admit: Callable[[socket.socket, int], object]) -> None:
+        wanted = dict(self.headers).get(FRONT_HEADER, b"")[:3]
+        if self.fronts > 1 and not wanted.isdigit():
+            self.transport.write(TOO_OLD)
+            self.transport.close()
+            return
         with contextlib.suppress(OSError):
             sock = prepared(socket.socket(fileno=os.dup(self.transport.get_extra_info("socket").fileno())))
-            sock.send(SWITCHING)
-            admit(sock)
+            sock.send(SWITCHING % self.fronts)
+            admit(sock, int(wanted) % self.fronts if self.fronts > 1 else 0)
         self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -6,12 +6,15 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 
 from baton.api.app import create_app
 from baton.api.cors import Cors
+from baton.api.engine import Survey
 from baton.api.guard import Keys
 from baton.core.errors import StartupError
 from baton.engine.base import RouterEngine
@@ -49,10 +52,86 @@ def _port_errors(host: str, port: int) -> Iterator[None]:
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from error
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: RouterEngine) -> None:
+@dataclass(frozen=True)
+class HttpSettings:
+    names: Sequence[str]
+    keys: Keys
+    shutdown_timeout_s: float
+    keep_alive_s: float
+    cors: Cors | None
+
+
+def open_port(sock: socket.socket, settings: HttpSettings, banner: list[str]) -> None:
+    host, port = sock.getsockname()[:2]
+    with _port_errors(host, port):
+        sock.listen(_BACKLOG)
+    # The libraries' objects live for good. Without this, each full collection would stall all streams to scan them.
+    gc.freeze()
+    for line in banner:
+        _logger.info(line)
+    if not settings.keys.api and not is_loopback(host):
+        _logger.warning("anyone who can reach %s may use this server; set --api-key", host)
+    _logger.info("serving %s at http://%s:%d", settings.names[0], f"[{host}]" if ":" in host else host, port)
+
+
+def stop_on_signals(settings: HttpSettings, stop: Callable[[], object], stop_now: Callable[[], object]) -> None:
+    def on_first() -> None:
+        notice = "stopping: running requests have %g s to finish; a second Ctrl-C ends them now"
+        _logger.info(notice, settings.shutdown_timeout_s)
+        handle(stop_now)
+        stop()
+
+    def handle(handler: Callable[[], object]) -> None:
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signal_number, handler)
+
+    handle(on_first)
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(
+        self,
+        engine: RouterEngine,
+        settings: HttpSettings,
+        admit: Callable[[socket.socket, int], object] | None,
+        fronts: int = 1,
+        survey: Survey | None = None,
+    ) -> None:
+        class ClientOrWorker(Connection):
+            admit_worker = staticmethod(admit) if admit else None
+
+        ClientOrWorker.fronts = fronts
+        config = uvicorn.Config(
+            create_app(engine, settings.names, settings.keys, settings.keep_alive_s, settings.cors, survey),
+            http=ClientOrWorker,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            # Longer than clients keep an idle connection, so that the server never closes one that is being reused.
+            timeout_keep_alive=75,
+        )
         super().__init__(config)
-        self._engine = engine
+        self._engine, self._settings = engine, settings
+        self._new_connection = partial(ClientOrWorker, config, self.server_state, {})
+
+    async def adopt(self, sock: socket.socket) -> None:
+        """Serves a connection that another process has accepted."""
+        with contextlib.suppress(OSError):
+            await asyncio.get_running_loop().connect_accepted_socket(self._new_connection, sock)
+
+    def stop(self) -> None:
+        self._engine.closing.set()
+        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout_s, self.stop_now)
+
+    def stop_now(self) -> None:
+        self.should_exit = True
+        self._engine.abort_requests()
+        # Time for the error events to go out. A client that reads nothing is not waited for.
+        asyncio.get_running_loop().call_later(1, self._drop_connections)
 
     async def on_tick(self, counter: int) -> bool:
         """The port stays open until the last running request has ended, to refuse new ones and to answer scrapers."""
@@ -63,67 +142,15 @@ class _Server(uvicorn.Server):
         """uvicorn's own handling raises the signal again at the end, so a clean stop would look like a crash."""
         yield
 
-
-async def serve_http(
-    engine: RouterEngine,
-    sock: socket.socket,
-    names: Sequence[str],
-    keys: Keys,
-    shutdown_timeout_s: float,
-    keep_alive_s: float,
-    cors: Cors | None,
-) -> None:
-    loop = asyncio.get_running_loop()
-
-    class ClientOrWorker(Connection):
-        admit_worker = engine.admit if isinstance(engine, ClusterEngine) else None
-
-    config = uvicorn.Config(
-        create_app(engine, names, keys, keep_alive_s, cors),
-        http=ClientOrWorker,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        backlog=_BACKLOG,
-        # Longer than clients keep an idle connection, so that the server never closes one that is being reused.
-        timeout_keep_alive=75,
-    )
-    server = _Server(config, engine)
-
-    def stop_now() -> None:
-        server.should_exit = True
-        engine.abort_requests()
-        # Time for the error events to go out. A client that reads nothing is not waited for.
-        loop.call_later(1, drop_connections)
-
-    def drop_connections() -> None:
-        for connection in list(server.server_state.connections):
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
             connection.transport.abort()
 
-    def on_signal() -> None:
-        if not engine.accepting:
-            stop_now()
-            return
-        _logger.info(
-            "stopping: running requests have %g s to finish; a second Ctrl-C ends them now", shutdown_timeout_s
-        )
-        engine.closing.set()
-        loop.call_later(shutdown_timeout_s, stop_now)
 
+async def serve_http(engine: RouterEngine, sock: socket.socket, settings: HttpSettings) -> None:
+    admit = (lambda worker, _: engine.admit(worker)) if isinstance(engine, ClusterEngine) else None
+    server = HttpServer(engine, settings, admit)
     async with engine:
-        for signal_number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(signal_number, on_signal)
-        host, port = sock.getsockname()[:2]
-        with _port_errors(host, port):
-            sock.listen(_BACKLOG)
-        # The libraries' objects live for good. Without this, each full collection would stall all streams to scan them.
-        gc.freeze()
-        for line in engine.describe():
-            _logger.info(line)
-        if not keys.api and not is_loopback(host):
-            _logger.warning("anyone who can reach %s may use this server; set --api-key", host)
-        _logger.info("serving %s at http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
+        stop_on_signals(settings, server.stop, server.stop_now)
+        open_port(sock, settings, engine.describe())
         await server.serve([sock])

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ class Ledger:
         if (entry := self._live.get(request_id)) and not entry.outcome:
             entry.outcome = "stop" if answered else "abort"
             if not answered:
-                self._metrics.cancellations[entry.stretches[-1].phase].inc()
+                self._metrics.cancellations[entry.stretches[-1].phase](1)
 
     def updated(self, update: Update) -> None:
         entry, now = self._live[update.request], time.monotonic()
@@ -131,12 +132,26 @@ class Ledger:
         spent_s: dict[Phase, float] = {}
         for stretch, duration_s in entry.durations(now):
             spent_s[stretch.phase] = spent_s.get(stretch.phase, 0) + duration_s
-        self._metrics.endings[outcome].inc()
+        self._metrics.endings[outcome](1)
         self._metrics.total_s(now - entry.stretches[0].began)
         for phase, duration_s in spent_s.items():
             self._metrics.phase_s[phase](duration_s)
         times = ", ".join(f"{phase} {duration_s:.3f} s" for phase, duration_s in spent_s.items())
         note(f"ended ({outcome}) with {entry.prompt_tokens} + {entry.output_tokens} tokens: {times}", entry.id)
+
+
+def merged_activity(activities: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Of several ledgers, each taken just now and given as plain data."""
+    seconds: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    requests = []
+    for activity in activities:
+        requests += activity["requests"]
+        for second in activity["seconds"]:
+            seconds[second["at"]].update(second)
+    return {
+        "seconds": [{**seconds[at], "at": at} for at in sorted(seconds)],
+        "requests": sorted(requests, key=lambda request: -request["at"])[:_RECENT_REQUESTS],
+    }
 
 
 def _describe(entry: _Entry, now: float) -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """`/metrics`. A name that begins with `vllm:` means what it means there, so gateways and dashboards carry over."""
 
 from collections.abc import Callable, Collection, Iterator
-from typing import get_args
+from typing import NamedTuple, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.protocol.control import Phase
 from baton.router.records import Member
 from baton.router.router import Router
+from baton.telemetry.tally import Series, Tally
 
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
 # By the field of `Counters`.
 _WORKER_COUNTERS = {
     "preemptions": ("vllm:num_preemptions", "Sequences that lost their state and were computed again."),
@@ -36,26 +36,27 @@ _STORE_METRICS = {
 }
 
 
+class Totals(NamedTuple):
+    """All that is added up over a server's fronts. Any other series is the same at each."""
+
+    tally: Tally
+    running: int
+    waiting: int
+
+
 class Metrics:
     def __init__(self, model: str, router: Router) -> None:
-        self._registry = registry = CollectorRegistry()
-        registry.register(_Workers(model, router))
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, ["model_name", *labels], registry=registry)
-
-        def seconds(name: str, text: str) -> Callable[[float], None]:
-            buckets = [round(bound, 4) for bound in _SECONDS]
-            return Histogram(name, text, ["model_name"], registry=registry, buckets=buckets).labels(model).observe
-
-        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of requests that began.").labels(model).inc
-        self.output_tokens = counter("vllm:generation_tokens", "Tokens that were generated.").labels(model).inc
-        self.looked_up = counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.").labels(model).inc
-        self.cached_tokens = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.").labels(model).inc
-        endings = counter("vllm:request_success", "Requests that ended.", "finished_reason")
-        self.endings = {one: endings.labels(model, one) for one in ("stop", "length", "abort", "error")}
-        cancellations = counter("baton:cancellations", "Requests whose client hung up, by where they were.", "phase")
-        self.cancellations = {phase: cancellations.labels(model, phase) for phase in get_args(Phase)}
+        self._model, self._router = model, router
+        self.series = series = Series(model)
+        counter, seconds = series.counter, series.seconds
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of requests that began.")
+        self.output_tokens = counter("vllm:generation_tokens", "Tokens that were generated.")
+        self.looked_up = counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.")
+        self.cached_tokens = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
+        reasons = "stop", "length", "abort", "error"
+        self.endings = series.counters("vllm:request_success", "Requests that ended.", "finished_reason", reasons)
+        text = "Requests whose client hung up, by where they were."
+        self.cancellations = series.counters("baton:cancellations", text, "phase", get_args(Phase))
         self.first_token_s = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self.gap_s = seconds("vllm:inter_token_latency_seconds", "Between two pieces of a reply.")
         self.total_s = seconds("vllm:e2e_request_latency_seconds", "From arrival to the end.")
@@ -66,21 +67,24 @@ class Metrics:
             "decode": seconds("vllm:request_decode_time_seconds", "A request's time in decode."),
         }
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, totals: Totals | None = None) -> bytes:
+        """By default, with this router's own."""
+        waiting = self._router.waiting_count
+        totals = totals or Totals(self.series.tally, len(self._router.jobs) - waiting, waiting)
+        return generate_latest(_Scrape(self._model, self._router, self.series, totals))
 
 
-class _Workers(Collector):
-    """From the workers' last reports, so a scrape never waits for one."""
+class _Scrape(Collector):
+    """From the workers' last reports, so it never waits for one."""
 
-    def __init__(self, model: str, router: Router) -> None:
-        self._model, self._router = model, router
+    def __init__(self, model: str, router: Router, series: Series, totals: Totals) -> None:
+        self._model, self._router, self._series, self._totals = model, router, series, totals
 
     def collect(self) -> Iterator[Metric]:
         members = self._router.members.values()
-        waiting = self._router.waiting_count
-        yield self._gauge("vllm:num_requests_running", "Requests that hold state.", len(self._router.jobs) - waiting)
-        yield self._gauge("vllm:num_requests_waiting", "Requests in a queue.", waiting)
+        yield from self._series.families(self._totals.tally)
+        yield self._gauge("vllm:num_requests_running", "Requests that hold state.", self._totals.running)
+        yield self._gauge("vllm:num_requests_waiting", "Requests in a queue.", self._totals.waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "The held share of the fullest kind of pool.", _usage(members))
         if members:
             yield self._cache_config(_decoders(members))

@@ -93,6 +93,9 @@ class Compiler:
         self._copying = threading.Lock()
         self._tokenizer: LLTokenizer | str | None = None
 
+    def __reduce__(self) -> tuple[type["Compiler"], tuple[Vocabulary]]:
+        return Compiler, (self._vocabulary,)
+
     def index_vocabulary(self) -> LLTokenizer | str:
         """Text says why it cannot be done. This holds the GIL, so call it before there are streams to stall."""
         if self._tokenizer is None:

@@ -74,6 +74,12 @@ def make_tokenizer(arguments: Mapping[str, Any]) -> Any:
         return PreTrainedTokenizerFast(**arguments)  # type: ignore[no-untyped-call]
 
 
+def import_transformers() -> None:
+    """For a process that will be sent a tokenizer, and has time to spare until then."""
+    with _quiet_transformers():
+        from transformers import PreTrainedTokenizerFast  # noqa: F401
+
+
 @contextlib.contextmanager
 def _quiet_transformers() -> Iterator[None]:
     """Its notice that PyTorch is missing would only mislead."""

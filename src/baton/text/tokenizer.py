@@ -49,6 +49,11 @@ class Tokenizer:
             self._pretrained.chat_template = read_chat_template(chat_template)
             self._check_template_syntax()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The library leaves this out of a pickle.
+        self._backend.encode_special_tokens = self._pretrained.split_special_tokens
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             # The batch call is the one that lets go of the GIL.

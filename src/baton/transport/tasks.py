@@ -31,3 +31,16 @@ async def together(works: Sequence[Coroutine[Any, Any, None]]) -> None:
                 group.create_task(work)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+
+
+async def first_of(*works: Coroutine[Any, Any, object]) -> None:
+    """Ends as the first of them does, once the others have been cancelled and have ended too."""
+    tasks = list(map(asyncio.create_task, works))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
