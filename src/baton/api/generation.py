@@ -1,7 +1,8 @@
 """Runs the choices of one call on an engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from baton.api.engine import Engine
 from baton.core.errors import GenerationError, InvalidRequestError
@@ -14,10 +15,14 @@ class Generation:
 
     def __init__(self, engine: Engine, replies: Sequence[Reply], label: str, ticket: str | None = None) -> None:
         self.replies = replies
+        # Awaited whenever `deltas` has given all that has come, and also after `nudge`.
+        self.on_lull: Callable[[], Awaitable[None]] | None = None
         self._engine = engine
-        self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        # An asyncio.Queue would cost several times as much for each token.
+        self._updates: deque[Update] = deque()
+        self._arrival: asyncio.Future[None] | None = None
         indexes = [index for index, reply in enumerate(replies) if reply.needs_engine]
-        ids = engine.submit([replies[index].request for index in indexes], self._updates.put_nowait, label, ticket)
+        ids = engine.submit([replies[index].request for index in indexes], self._receive, label, ticket)
         self._unfinished = dict(zip(ids, indexes, strict=True))
 
     def __enter__(self) -> "Generation":
@@ -27,13 +32,25 @@ class Generation:
         for request_id in self._unfinished:
             self._engine.cancel(request_id)
 
+    def nudge(self) -> None:
+        arrival, self._arrival = self._arrival, None
+        if arrival and not arrival.cancelled():
+            arrival.set_result(None)
+
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         """Yields each choice's index with more of its reply. Raises if one fails."""
         for index, reply in enumerate(self.replies):
             if not reply.needs_engine:
                 yield index, reply.take([], ended=True)
+        updates, new_future = self._updates, asyncio.get_running_loop().create_future
         while self._unfinished:
-            update = await self._updates.get()
+            if not updates:
+                self._arrival = arrival = new_future()
+                if self.on_lull:
+                    await self.on_lull()
+                await arrival
+                continue
+            update = updates.popleft()
             index = self._unfinished[update.request]
             reply = self.replies[index]
             reply.cached_tokens = update.cached_tokens
@@ -65,3 +82,8 @@ class Generation:
         for whole, pieces in zip(wholes, texts, strict=True):
             whole.text = "".join(pieces)
         return wholes
+
+    def _receive(self, update: Update) -> None:
+        self._updates.append(update)
+        if self._arrival:
+            self.nudge()

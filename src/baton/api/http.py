@@ -12,6 +12,7 @@ from baton.api.errors import describe
 from baton.api.writer import Json, Writer
 
 _STREAM_HEADERS = (b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")
+_MOST_UNSENT_BYTES = 8 << 10
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -61,42 +62,52 @@ class GeneratedResponse(Response):
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer, stream = self._writer, _EventStream(send, self._writer.names_events)
-        await stream.begin()
-        last = b"" if writer.names_events else b"data: [DONE]\n\n"
-        keeping_alive = asyncio.create_task(stream.keep_alive(self._keep_alive_s, writer.keep_alive_event))
+        writer, stream = self._writer, _EventStream(send)
+        names_events, writer.generation.on_lull = writer.names_events, stream.flush
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        keeping_alive = asyncio.create_task(self._keep_alive(stream))
         try:
             async for event in writer.events():
-                await stream.send(event)
+                stream.unsent += _encode(event, names_events)
+                if len(stream.unsent) > _MOST_UNSENT_BYTES:
+                    await stream.flush()
         except Exception as error:
-            last = b"".join(_encode(one, writer.names_events) for one in writer.error_events(describe(error))) + last
+            stream.unsent += b"".join(_encode(one, names_events) for one in writer.error_events(describe(error)))
         finally:
             keeping_alive.cancel()
-        await send({"type": "http.response.body", "body": last})
+        await send(
+            {"type": "http.response.body", "body": stream.unsent + (b"" if names_events else b"data: [DONE]\n\n")}
+        )
+
+    async def _keep_alive(self, stream: "_EventStream") -> None:
+        """It leaves the sending to the stream's own task. Events may be numbered, so none may pass another."""
+        while interval_s := self._keep_alive_s:
+            await asyncio.sleep(interval_s - stream.silent_s)
+            if stream.silent_s >= interval_s:
+                # Clients pass over a comment.
+                event = self._writer.keep_alive_event()
+                stream.unsent += _encode(event, self._writer.names_events) if event else b": keep-alive\n\n"
+                self._writer.generation.nudge()
 
 
 class _EventStream:
-    def __init__(self, send: Send, names_events: bool) -> None:
-        self._send, self._names_events = send, names_events
-        # Events may be numbered, so none may pass one that waits for a slow reader.
-        self._turn = asyncio.Lock()
-        self._last_sent_s = time.monotonic()
+    """A write costs about as much as all else that is done for a token, so events that are ready together share one."""
 
-    async def begin(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    def __init__(self, send: Send) -> None:
+        self.unsent = b""
+        self._send = send
+        # None while a write waits for a slow reader.
+        self._sent_at: float | None = time.monotonic()
 
-    async def send(self, event: Json | None) -> None:
-        """None stands for a comment, which clients pass over."""
-        data = b": keep-alive\n\n" if event is None else _encode(event, self._names_events)
-        async with self._turn:
+    @property
+    def silent_s(self) -> float:
+        return 0 if self.unsent or self._sent_at is None else time.monotonic() - self._sent_at
+
+    async def flush(self) -> None:
+        if self.unsent:
+            data, self.unsent, self._sent_at = self.unsent, b"", None
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._last_sent_s = time.monotonic()
-
-    async def keep_alive(self, interval_s: float, new_event: Callable[[], Json | None]) -> None:
-        while interval_s:
-            await asyncio.sleep(self._last_sent_s + interval_s - time.monotonic())
-            if time.monotonic() >= self._last_sent_s + interval_s:
-                await self.send(new_event())
+            self._sent_at = time.monotonic()
 
 
 def _encode(event: Json, named: bool) -> bytes:
@@ -105,4 +116,4 @@ def _encode(event: Json, named: bool) -> bytes:
     if not data.isascii():
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"%sdata: %s\n\n" % (b"event: %s\n" % event["type"].encode() if named else b"", data)
+    return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), data) if named else b"data: %s\n\n" % data

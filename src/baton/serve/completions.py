@@ -85,7 +85,7 @@ def completion_of(
 def _choice(reply: Reply, whole: Delta, tokenizer: Tokenizer) -> Choice:
     assert whole.finish
     blocks, scored = Blocks.of(whole.parts), reply.params.logprobs is not None
-    own = [token for token, _ in whole.tokens[len(whole.tokens) - len(whole.token_ids) :]]
+    own = [placed.token for placed in whole.tokens[len(whole.tokens) - len(whole.token_ids) :]]
     stop_token = next((token for token in whole.token_ids[-1:] if token in reply.params.stop_token_ids), None)
     return Choice(
         index=reply.request.sampling.choice,

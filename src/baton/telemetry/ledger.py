@@ -103,9 +103,10 @@ class Ledger:
         }
 
     def _count_tokens(self, entry: _Entry, update: Update, now: float) -> None:
-        if not self._seconds or self._seconds[-1].at != int(now):
-            self._seconds.append(_Second(int(now)))
-        metrics, second, scored = self._metrics, self._seconds[-1], min(entry.unscored, len(update.tokens))
+        metrics, seconds, count = self._metrics, self._seconds, len(update.tokens)
+        if not seconds or now >= seconds[-1].at + 1:
+            seconds.append(_Second(int(now)))
+        second = seconds[-1]
         if entry.last_token_at is None:
             waited_s, entry.cached_tokens = now - entry.stretches[0].began, update.cached_tokens
             metrics.first_token_s(waited_s)
@@ -116,10 +117,13 @@ class Ledger:
             second.first_tokens += 1
             second.first_token_total_s += waited_s
         else:
-            metrics.gap_s(now - entry.last_token_at)
+            metrics.gap_s(gap_s := now - entry.last_token_at)
             second.gaps += 1
-            second.gap_total_s += now - entry.last_token_at
-        entry.last_token_at, entry.unscored, count = now, entry.unscored - scored, len(update.tokens) - scored
+            second.gap_total_s += gap_s
+        if entry.unscored:
+            scored = min(entry.unscored, count)
+            entry.unscored, count = entry.unscored - scored, count - scored
+        entry.last_token_at = now
         entry.output_tokens += count
         second.output_tokens += count
         metrics.output_tokens(count)

@@ -1,9 +1,9 @@
 """Turns one request's tokens into text, as they arrive."""
 
 import codecs
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.core.params import SamplingParams
@@ -18,21 +18,20 @@ _CARRY_TOKENS = 3
 Finish = Literal["stop", "length", "abort"]
 
 
-class PlacedToken(NamedTuple):
+class PlacedToken(Struct, frozen=True):
     token: Token
     # In characters, from the start of the reply.
     text_offset: int
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct):
     text: str = ""
-    tokens: list[PlacedToken] = field(default_factory=list)
+    tokens: list[PlacedToken] = []
     finish: Finish | None = None
     # For a chat, the same text as reasoning, content and calls.
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Part] = []
     # Of the reply alone, whereas an echo's `tokens` begin with the prompt's.
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = []
 
 
 class Reply:
@@ -49,7 +48,8 @@ class Reply:
         self.prompt_scores = [] if params.prompt_logprobs is None else [Token(request.tokens[0])]
         self.output_tokens = self.reasoning_tokens = self.cached_tokens = 0
         self._tokenizer = tokenizer
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The bytes of a character that is not whole yet.
+        self._carry = b""
         # Those that are tokens are among the request's stop tokens.
         ends = layout.calls.ends if layout and not params.ignore_eos else ()
         self._end_markers = [end for end in ends if tokenizer.added_token(end) is None and end not in params.stops]
@@ -61,12 +61,12 @@ class Reply:
         self._position = request.report_from
         self._characters, self._has_decoded = 0, False
         self._prompt_offsets: list[int] = []
-        self._opening = Delta()
+        self._opening: Delta | None = None
         if params.echo:
             self._echo(prompt_text)
         else:
             for token in request.tokens[-_CARRY_TOKENS:]:
-                self._decoder.decode(tokenizer.token_bytes(token))
+                self._text_of(tokenizer.token_bytes(token))
 
     @property
     def needs_engine(self) -> bool:
@@ -91,16 +91,17 @@ class Reply:
 
     def take(self, tokens: list[Token], *, ended: bool, cause: FinishReason | None = None) -> Delta:
         """Tokens after a stop string are dropped: they were computed before the worker could be told."""
-        delta, self._opening = self._opening, Delta()
+        delta, self._opening = self._opening or Delta(), None
         stop_token = False
         for token in tokens:
-            if self.stopped_in_text:
+            if self._stops.met is not None:
                 break
             if self._position < len(self.request.tokens):
                 self._add_prompt_token(delta, token)
             else:
                 stop_token = token.id in self.request.stop_token_ids
-                delta.tokens.append(PlacedToken(_listing(token, self.params.logprobs), self._characters))
+                listed = _listing(token, self.params.logprobs) if token.top_logprobs else token
+                delta.tokens.append(PlacedToken(listed, self._characters))
                 delta.token_ids.append(token.id)
                 self.output_tokens += 1
                 if not stop_token or self._shows_stop:
@@ -108,8 +109,8 @@ class Reply:
             self._position += 1
         if ended:
             if not (self._has_decoded or self.params.echo):
-                self._decoder.reset()
-            rest = "" if self.stopped_in_text else self._stops.feed(self._decoder.decode(b"", final=True))
+                self._carry = b""
+            rest = "" if self.stopped_in_text else self._stops.feed(self._carry.decode(errors="replace"))
             delta.finish = "stop" if stop_token or self.stopped_in_text else "abort" if cause == "abort" else "length"
             self._add(delta, rest + self._stops.flush(), ended=True)
         return delta
@@ -135,18 +136,24 @@ class Reply:
         delta.text += text
         if parser := self._parser:
             was_reasoning = parser.in_reasoning
-            delta.parts += parser.feed(
-                text, ended=ended, cut_short=delta.finish in ("length", "abort") or bool(self.met_stop_string)
-            )
+            may_be_cut = ended or self._stops.met is not None
+            cut_short = may_be_cut and (delta.finish in ("length", "abort") or bool(self.met_stop_string))
+            delta.parts += parser.feed(text, ended=ended, cut_short=cut_short)
             self.reasoning_tokens += not ended and (was_reasoning or parser.in_reasoning)
 
     def _decode(self, token: int) -> str:
         data = self._tokenizer.token_bytes(token)
         # A character that the prompt began and the reply does not go on with is no part of the reply.
         if self.output_tokens == 1 and not b"\x80" <= data[:1] <= b"\xbf":
-            self._decoder.reset()
-        text, self._has_decoded = self._decoder.decode(data), True
+            self._carry = b""
+        text, self._has_decoded = self._text_of(data), True
         self._characters += len(text)
+        return text
+
+    def _text_of(self, data: bytes) -> str:
+        data = self._carry + data
+        text, used_bytes = codecs.utf_8_decode(data, "replace", False)
+        self._carry = data[used_bytes:]
         return text
 
     def _echo(self, prompt_text: str | None) -> None:
@@ -158,7 +165,7 @@ class Reply:
         # A text prompt comes back as it was sent, without the BOS or the space that the tokenizer put before it.
         added, self._characters = self._characters - len(text), len(text)
         self._prompt_offsets = [max(0, offset - added) for offset in offsets]
-        self._opening.text = text
+        self._opening = Delta(text)
         if self.params.logprobs is not None:
             self._opening.tokens.append(PlacedToken(Token(self.request.tokens[0]), 0))
 

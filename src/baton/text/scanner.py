@@ -100,11 +100,15 @@ class Scanner:
     def until(self, markers: tuple[str, ...], take: Take) -> Reading[bool]:
         """Hands over the text before the first marker, in pieces. Returns False if the end came first."""
         markers = tuple(filter(None, markers))
+        # Most pieces have none of these, and need no closer look.
+        first_characters = _any_of(tuple(marker[0] for marker in markers))
         while True:
-            found = _any_of(markers).search(self._text, self._at) if markers else None
-            end = found.start() if found else len(self._text)
-            if not self._ended or (self.cut_short and self.drops_cut_markers and not found):
-                end = min([end, *(start_of_partial_match(self._text, one, self._at) for one in markers)])
+            found, end = None, len(self._text)
+            if markers and first_characters.search(self._text, self._at):
+                found = _any_of(markers).search(self._text, self._at)
+                end = found.start() if found else end
+                if not self._ended or (self.cut_short and self.drops_cut_markers and not found):
+                    end = min([end, *(start_of_partial_match(self._text, one, self._at) for one in markers)])
             if end > self._at:
                 take(self._advance(end - self._at))
             if found and end == found.start():

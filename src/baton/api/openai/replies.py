@@ -17,6 +17,7 @@ class OpenAIWriter(Writer):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    streamed_field = "text"
 
     def __init__(self, context: Context, body: OpenAIBody) -> None:
         super().__init__(context, body)
@@ -41,7 +42,15 @@ class OpenAIWriter(Writer):
     async def events(self) -> AsyncIterator[Json]:
         header, options = {**self._header, "object": self.chunk_object}, self._options
         opening = self._opening()
+        # Most chunks differ only in their text. Each is encoded before the next is asked for, so one serves for all.
+        choice: Json = {"index": 0, self.streamed_field: None, "logprobs": None, "finish_reason": None}
+        usual = {**header, "choices": [choice], **({"usage": None} if options.include_usage else {})}
+        is_plain = self._params.logprobs is None and not (self._gives_ids or options.continuous_usage_stats)
         async for index, delta in self.generation.deltas():
+            if is_plain and not delta.finish and (text := self._only_text(index, delta)) is not None:
+                choice["index"], choice[self.streamed_field] = index, text
+                yield usual
+                continue
             chunk, opening = {**header, "choices": [self._choice(index, delta, streamed=True)], **opening}, {}
             if options.include_usage:
                 chunk["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -70,6 +79,10 @@ class OpenAIWriter(Writer):
 
     def _content(self, index: int, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
+
+    def _only_text(self, index: int, delta: Delta) -> Json | str | None:
+        """A quick way to what `_content` would stream, if that is the `streamed_field` alone."""
+        return None
 
     def _logprobs(self, delta: Delta) -> Json:
         raise NotImplementedError
@@ -110,12 +123,16 @@ class CompletionWriter(OpenAIWriter):
         self._begun.add(index)
         return {"text": delta.text, **self._about_prompt(self.generation.replies[index])}
 
+    def _only_text(self, index: int, delta: Delta) -> str | None:
+        return delta.text if index in self._begun else None
+
     def _logprobs(self, delta: Delta) -> Json:
+        tokens = [placed.token for placed in delta.tokens]
         return {
-            "tokens": [self._name(token.id) for token, _ in delta.tokens],
-            "token_logprobs": [token.logprob for token, _ in delta.tokens],
-            "top_logprobs": [self._alternatives(token) for token, _ in delta.tokens],
-            "text_offset": [offset for _, offset in delta.tokens],
+            "tokens": [self._name(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": list(map(self._alternatives, tokens)),
+            "text_offset": [placed.text_offset for placed in delta.tokens],
         }
 
     def _alternatives(self, token: Token) -> dict[str, float] | None:
@@ -130,6 +147,7 @@ class CompletionWriter(OpenAIWriter):
 
 class ChatWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    streamed_field = "delta"
 
     def __init__(self, context: Context, body: OpenAIBody) -> None:
         super().__init__(context, body)
@@ -166,10 +184,18 @@ class ChatWriter(OpenAIWriter):
             ]
         return {"delta" if streamed else "message": message}
 
+    def _only_text(self, index: int, delta: Delta) -> Json | None:
+        if len(delta.parts) != 1 or index not in self._calls_sent:
+            return None
+        kind, text, _ = delta.parts[0]
+        if kind == "reasoning":
+            return {"content": "", "reasoning_content": text, "reasoning": text}
+        return {"content": text} if kind == "content" else None
+
     def _logprobs(self, delta: Delta) -> Json:
         content = [
             {**self._entry(token.id, token.logprob), "top_logprobs": [self._entry(*top) for top in token.top_logprobs]}
-            for token, _ in delta.tokens
+            for token in (placed.token for placed in delta.tokens)
         ]
         return {"content": content}
 

@@ -90,7 +90,7 @@ class TrlWriter(Writer):
         }
         if params.logprobs is None:
             return answer | {"logprobs": None, "logprob_token_ids": None}
-        scores = ((by_token_id(token, self._tokenizer) or {} for token, _ in whole.tokens) for whole in wholes)
+        scores = ((by_token_id(one.token, self._tokenizer) or {} for one in whole.tokens) for whole in wholes)
         ranked = [[sorted(one.items(), key=lambda item: item[1].rank) for one in reply] for reply in scores]
         return answer | {
             "logprobs": [[[score.logprob for _, score in one] for one in reply] for reply in ranked],
