@@ -91,6 +91,8 @@ override-generation-config: {temperature: 0.5}
 def test_a_short_flag_counts_before_a_config_file(tmp_path):
     (tmp_path / "f.yaml").write_text("input-file: a\noutput-file: b")
     assert parse(f"run-batch m -o c --config {tmp_path / 'f.yaml'}") == parse("run-batch m -i a -o c")
+    (tmp_path / "f.yaml").write_text("api-server-count: 2")
+    assert parse(f"serve m -asc 3 --config {tmp_path / 'f.yaml'}") == parse("serve m --api-server-count 3")
 
 
 @pytest.mark.parametrize(

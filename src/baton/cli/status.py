@@ -94,4 +94,6 @@ def _table(status: dict[str, Any]) -> "RenderableType":
             *(Text(printable(cell)) for cell in cells), f"{counters['handoffs_in']}/{counters['handoffs_out']}"
         )
     notes = "; paused" * status.get("paused", False) + "; the same-answer promise is off" * (not status["same_answer"])
+    if len(fronts := status.get("fronts", ())) > 1:
+        notes += f"; {sum(front['state'] == 'ready' for front in fronts)} of {len(fronts)} fronts ready"
     return Group(Text(printable(f"{status['model']}: {status['requests']} live requests{notes}")), table)
