@@ -108,6 +108,7 @@ def test_each_describes_the_whole_server(fronts, server, plants):
     for count, (asked, other) in enumerate([fronts, fronts[::-1]], 1):
         asked.ask(count)
         assert counter(other, "generated_tokens") == generated + 20 * count
+    wait_until(lambda: is_idle(first))
     after = first.metrics()
     assert after == second.metrics()
     grown = {name: after[name] - before[name] for name in before}
@@ -211,7 +212,8 @@ def test_a_worker_joins_every_front_of_a_router_and_they_die_with_it(tiny):
     ):
         router.http.headers["Connection"] = "close"
         first, second = one_at_each(router, ["w"])
-        assert (right := first.ask()) == second.ask()
+        right = first.ask()
+        assert (counter(second, "generated_tokens"), second.ask()) == (20, right)
         first.process.kill()
         wait_until(lambda: sorted(states(router)) == [("ready", 0), ("ready", 1)])
         fronts = one_at_each(router, ["w"])

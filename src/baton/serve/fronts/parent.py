@@ -96,6 +96,8 @@ class Parent:
 
     async def _take_census(self, ask: Ask, reply: Callable[[object], None]) -> None:
         keepers = self.keepers
+        for worker in self._workers:
+            worker.send_digests()
         activities = await asyncio.gather(*(keeper.poll(with_activity=ask.with_activity) for keeper in keepers))
         census = Census(
             [keeper.status(needs_workers=self._order.has_own_workers) for keeper in keepers],

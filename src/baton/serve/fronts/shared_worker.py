@@ -13,6 +13,7 @@ from baton.node.staging import Stager
 from baton.serve.fronts.keeper import Keeper
 from baton.transport.joining import greet_router
 from baton.transport.sockets import prepared
+from baton.worker.switchboard import DIGEST_TIMER
 
 
 class SharedWorker(JoinedWorker):
@@ -27,6 +28,10 @@ class SharedWorker(JoinedWorker):
 
     def describe(self) -> OwnWorker:
         return OwnWorker(own_details(self._supervisor), starting_status(self._supervisor, self.role))
+
+    def send_digests(self) -> None:
+        """Ahead of their time, so that the fronts know all that this process does."""
+        self._carry_out(self._liaison.timer_fired(DIGEST_TIMER))
 
     def _find_routers(self) -> None:
         self._set_addresses(self._keepers)
