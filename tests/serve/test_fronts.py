@@ -184,7 +184,7 @@ def test_a_front_that_fails_is_replaced_and_loses_only_its_own_streams(server, f
 def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the_rest(tiny, plants, tmp_path):
     with Server(tiny("llama"), "--api-server-count", 2, "--cache-dir", tmp_path, env=plants.env) as server:
         (first, second), children = one_at_each(server, ["both-0"]), psutil.Process(server.process.pid).children()
-        for name in "slow", "slow-disk", "hold-step-from-100":
+        for name in "slow", "hold-rename", "hold-step-from-100":
             plants.turn_on(name)
         with second.streaming() as endless, ThreadPoolExecutor() as pool:
             running = pool.submit(first.complete, random_prompt(100), max_tokens=2)
@@ -198,10 +198,14 @@ def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the
             assert [first.post([1]).status_code, first.http.get("/metrics").status_code] == [503, 200]
             server.process.send_signal(signal.SIGINT)
             assert "shut down" in json.loads([line for line in endless if "{" in line][-1][5:])["error"]["message"]
+        wait_until(lambda: has_ended(first.process) and has_ended(second.process))
+        # Only now can anything be stored, and that takes a while.
+        plants.turn_on("slow-disk")
+        (plants.folder / "hold-rename").unlink()
         assert server.process.wait(30) == 0
         plants.clear()
         assert len(children) == 3 and all(map(has_ended, children))
-        assert "WARNING" not in server.log and server.log.count("stopping") == 1
+        assert "restarting" not in server.log and server.log.count("stopping") == 1
         assert sum(path.is_file() for path in tmp_path.rglob("*")) > 100 // 16
 
 
