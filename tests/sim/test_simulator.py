@@ -41,6 +41,10 @@ def test_seeds_keep_every_promise(first):
             raise AssertionError(f"replay with: python -m baton.sim --replay {seed}") from error
 
 
+def test_a_reply_outlives_its_only_worker_while_other_routers_change_its_adapter():
+    assert run_seed(4255).clients.endings["q7"][1].finish == "length"
+
+
 def test_a_seed_replays_exactly():
     def trace(seed):
         lines = []

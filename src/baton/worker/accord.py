@@ -24,6 +24,16 @@ class Accord:
     def is_waiting(self) -> bool:
         return any(tenant.vote for tenant in self._tenants.values())
 
+    def in_the_way(self) -> list[Tenant]:
+        """A router may come with replies on an edition that it cannot leave until they end, and that they cannot end
+        without. Those that ask for a later one must then step out, so that the process can take that one first.
+        """
+        votes = {tenant: tenant.vote for tenant in self._tenants.values() if tenant.vote}
+        if not votes or len(votes) < len(self._tenants):
+            return []
+        laggard = min(votes, key=lambda tenant: votes[tenant].rank)
+        return [] if laggard.was_served else [tenant for tenant in votes if votes[tenant] != votes[laggard]]
+
     def evict(self, tenant: Tenant) -> list[LiaisonAction]:
         return [TellProcess(Unstage(tenant.address)), *self._count_votes()]
 
@@ -36,6 +46,7 @@ class Accord:
             tenant.vote = message.edition
             return self._count_votes()
         tenant.declared = message.edition
+        tenant.was_served |= message.edition == self._edition
         highest = max((one.declared for one in self._tenants.values() if one.declared), key=lambda one: one.rank)
         outdone = [
             one for one in self._tenants.values() if one.declared and highest not in (one.declared, one.outdone_by)
@@ -49,6 +60,7 @@ class Accord:
             return self._note_staged(message)
         self._edition, self.is_adopting = message.edition, False
         for tenant in self._tenants.values():
+            tenant.was_served |= tenant.declared == message.edition
             tenant.vote = None if tenant.vote == message.edition else tenant.vote
         return [*(TellRouter(address, message) for address in self._tenants), *self._count_votes()]
 

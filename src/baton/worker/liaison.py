@@ -167,10 +167,14 @@ class Liaison:
 
     def _check_roll(self) -> list[LiaisonAction]:
         self._is_calling_roll, tenants = False, self._tenants.values()
-        silent = [HangUp(tenant.address) for tenant in tenants if not tenant.has_spoken]
+        actions: list[LiaisonAction] = [HangUp(tenant.address) for tenant in tenants if not tenant.has_spoken]
+        if self._process and not actions:
+            goodbye = Goodbye("it must first finish another router's replies on earlier weights")
+            for tenant in self._process.accord.in_the_way():
+                actions += [TellRouter(tenant.address, goodbye), HangUp(tenant.address)]
         is_pausing = self._pause.mode and any(tenant.still_in != self._pause.stamp for tenant in tenants)
         is_waiting = self._calls_roll_again or is_pausing or (self._process and self._process.accord.is_waiting)
-        return [*silent, *(self._call_roll() if is_waiting else ())]
+        return [*actions, *(self._call_roll() if is_waiting else ())]
 
     def _dial(self) -> list[LiaisonAction]:
         if self._process is None:

@@ -89,6 +89,8 @@ class Tenant:
     declared: Edition | None = None
     outdone_by: Edition | None = None
     vote: Edition | None = None
+    # Whether the process has had an edition while this router served it.
+    was_served: bool = False
     # The last that it asked for, and whether that could not be read.
     stage: Stage | None = None
     has_failed: bool = False
