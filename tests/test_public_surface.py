@@ -21,12 +21,12 @@ STEPS = """--revision --dtype --quantization --device --threads --max-model-len 
     --kv-cache-dtype --tensor-parallel-size"""
 WORKER = f"{STEPS} --tokenizer --backend --speculative-tokens --transport --lease-seconds --cancel --same-bits"
 WORKER += " --enable-lora --lora-modules --gpu-memory-utilization --cache-dir --cache-dir-gb"
-FRONT = "--chat-template --seed --generation-config --override-generation-config"
+FRONT = "--chat-template --seed --generation-config --override-generation-config --auto-roles --target-ttft-ms"
 ENGINE = f"{WORKER} --prefill --decode --prefill-args --decode-args {FRONT} --max-waiting"
 NEGATED = "--no-enable-prefix-caching --no-same-bits"
 FLAGS = {
     "": "--version",
-    "serve": f"{HTTP} {LOG} {ENGINE} {NEGATED} --ray --config",
+    "serve": f"{HTTP} {LOG} {ENGINE} {NEGATED} --ray --config --max-prefill --max-decode --scale-down-seconds",
     "run-batch": f"{LOG} {WORKER} {FRONT} --prefill --decode --config --served-model-name",
     "router": f"{HTTP} {LOG} --revision --tokenizer {FRONT} --max-model-len --max-waiting --lease-seconds --config",
     "worker": f"{LOG} {WORKER} {NEGATED} --router --role --name --host --port --health-port --config",
@@ -97,6 +97,7 @@ METRICS = {
     "block_size num_gpu_blocks": "vllm:cache_config_info",
     "phase": "baton:cancellations_total",
     "worker kind state": "baton:pool_units",
+    "role": "baton:workers_needed",
     "worker role": "baton:worker_ready",
 }
 
@@ -158,6 +159,7 @@ def test_no_other_site_may_call_by_default(server):
 def test_status(server):
     (worker,) = (status := server.status())["workers"]
     assert not gone("model requests same_answer paused weights adapters", status)
+    assert not gone("prefill decode", status["workers_needed"])
     assert not gone("id pid state requests restarts", status["fronts"][0])
     assert not gone(WORKER_STATUS, worker) and not gone(RANK_STATUS, worker["ranks"][0])
     assert not gone(STORED_CACHE, worker["stored_cache"])

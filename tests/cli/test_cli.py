@@ -26,6 +26,9 @@ def failure(*arguments, env=None):
     ("flags", "named"),
     [
         (["--prefill", 1], "add --decode 1"),
+        (["--max-decode", 2], "need --ray"),
+        (["--ray", "auto", "--decode", 3, "--max-decode", 2], "--max-decode must be from 3"),
+        (["--scale-down-seconds", 5], "needs --max-prefill or --max-decode"),
         (["--api-server-count", 0], "--api-server-count must be from 1"),
         (["-asc", 2, "--ray", "auto"], "--api-server-count cannot be above 1 with --ray"),
         (["-asc", 2, "--chat-template", "missing.jinja"], "missing.jinja"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from baton.cli.flags import add_model
 from baton.cli.parsing import add_config
+from baton.cli.scaling import ScalingFlags, add_scaling_flags
 from baton.cli.serving import Http, add_http_flags, add_log_flags, begin
 from baton.core.errors import StartupError
 from baton.deploy.options import Options, add_options
@@ -19,11 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_http_flags(parser)
     add_log_flags(parser)
     parser.add_argument("--ray", metavar="ADDRESS", help="have the Ray cluster at HOST:PORT, or auto, run the workers")
+    add_scaling_flags(parser)
     add_options(parser)
 
 
 def run(model: str, ray: str | None, log_format: str, enable_log_requests: bool, **arguments: Any) -> None:
-    http, options = Http.take_from(arguments, model), Options(**arguments)
+    http, scaling, options = Http.take_from(arguments, model), ScalingFlags(arguments), Options(**arguments)
+    limits = scaling.limits(options, has_ray=ray is not None)
     if taken := options.adapter_paths.keys() & http.names:
         raise StartupError(f"--lora-modules: {min(taken)} is the name of the model")
     if ray is not None and http.fronts > 1:
@@ -43,4 +46,4 @@ def run(model: str, ray: str | None, log_format: str, enable_log_requests: bool,
     else:
         from baton.engine.ray import RayEngine
 
-        http.serve(partial(RayEngine, model, options, wiring, http.names[0], ray))
+        http.serve(partial(RayEngine, model, options, wiring, http.names[0], ray, limits))

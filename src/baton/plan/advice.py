@@ -41,7 +41,10 @@ def notes(
         yield "No layout reaches 90%: this workload needs more or faster workers, or looser targets."
     yield from _on_placement(best.layout, plan.machines, supply)
     if (routers := best.output_tokens_per_s / _ROUTER_TOKENS_PER_S) > 1:
-        yield f"That is more tokens than one router relays: run the line below as {math.ceil(routers)} smaller cells."
+        yield (
+            f"That is more tokens than one router relays: add --api-server-count {math.ceil(routers)}, "
+            "on several hosts with `baton router` and `baton worker` in the place of --ray."
+        )
 
 
 def serve_flags(layout: Layout, machines: Machines, given: dict[str, Any]) -> list[str]:

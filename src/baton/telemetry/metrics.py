@@ -86,6 +86,10 @@ class _Scrape(Collector):
         yield self._gauge("vllm:num_requests_running", "Requests that hold state.", self._totals.running)
         yield self._gauge("vllm:num_requests_waiting", "Requests in a queue.", self._totals.waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "The held share of the fullest kind of pool.", _usage(members))
+        needed = GaugeMetricFamily("baton:workers_needed", "For the recent traffic.", labels=["model_name", "role"])
+        for role, count in self._router.demand.workers_needed.items():
+            needed.add_metric([self._model, role], count)
+        yield needed
         if members:
             yield self._cache_config(_decoders(members))
         labels = ["model_name", "worker"]
