@@ -92,9 +92,11 @@ def test_one_decode_worker_stays_and_it_is_one_that_answers():
 
 def test_a_move_is_not_undone_at_once():
     bench = Bench(2, 6, moves_roles=True)
-    assert any(bench.tick(prefill=(3, 0, 0))[0] for _ in range(9))
+    moves = next(moves for _ in range(9) for moves in bench.tick(prefill=(3, 0, 0)) if moves)
+    for worker, _ in moves:
+        bench.router.leave(worker, None)
     waits = next(ticks for ticks in range(99) if bench.tick(decode=(0, 0, 3))[0])
-    assert HOLD_TICKS <= waits <= HOLD_TICKS + 1
+    assert waits + 1 == HOLD_TICKS
 
 
 def test_traffic_that_swings_faster_than_roles_should_is_followed_less_and_less():

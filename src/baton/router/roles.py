@@ -41,6 +41,12 @@ class Rebalancer:
         """The workers to move, each with its new role."""
         staff = [one for _, one in sorted(self._members.items()) if not one.draining]
         self._note_changes(staff)
+        if moves := self._choose(staff):
+            # They may have left by the next tick.
+            self._note_move(next(iter(moves.values())))
+        return moves
+
+    def _choose(self, staff: list[Member]) -> dict[str, StaffedRole]:
         prefillers = [one for one in staff if one.role == "prefill"]
         decoders = [one for one in staff if one.role != "prefill"]
         if not decoders:
@@ -71,10 +77,12 @@ class Rebalancer:
         self._ticks, self._ticks_since_move = self._ticks + 1, self._ticks_since_move + 1
         self._caution = max(1, self._caution * _CAUTION_KEPT_A_TICK)
         if gained := sum(prefills - before.get(worker, prefills) for worker, prefills in self._prefills.items()):
-            move: StaffedRole = "prefill" if gained > 0 else "decode"
-            if self._last_move not in (None, move) and self._ticks_since_move < _REGRET_TICKS * self._caution:
-                self._caution = min(_MOST_CAUTION, 2 * self._caution)
-            self._last_move, self._ticks_since_move = move, 0
+            self._note_move("prefill" if gained > 0 else "decode")
+
+    def _note_move(self, role: StaffedRole) -> None:
+        if self._last_move not in (None, role) and self._ticks_since_move < _REGRET_TICKS * self._caution:
+            self._caution = min(_MOST_CAUTION, 2 * self._caution)
+        self._last_move, self._ticks_since_move = role, 0
 
     def _best_split(self, prefillers: int, workers: int) -> int:
         """How many of them should prefill. Figures from before the last change say nothing of this split."""
