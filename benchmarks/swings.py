@@ -1,8 +1,8 @@
-"""Simulated traffic that swings between long prompts and long replies, for `roles.py` and the tests."""
+"""Simulated traffic that swings between long prompts and long replies, for the benchmarks of roles and the tests."""
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -37,6 +37,17 @@ class Phase(NamedTuple):
 
 
 LONG_PROMPTS, LONG_REPLIES = Phase("long prompts", 256, 16), Phase("long replies", 64, 128)
+KINDS = LONG_PROMPTS, LONG_REPLIES
+# Of the benchmarks.
+LOAD, PHASE_S = 0.65, 300
+
+
+def arrivals(phase: Phase, workers: int, load: float, phase_s: float) -> Iterator[tuple[float, int, int]]:
+    """Each request's time, prompt and reply. They are Poisson, at `load` of what full steps could serve."""
+    chance, at_s = random.Random(phase.name), 0.0
+    while (at_s := at_s + chance.expovariate(load * workers / phase.worker_s)) < phase_s:
+        prompt_tokens, reply_tokens = (round(mean * chance.uniform(0.5, 1.5)) for mean in phase[1:])
+        yield at_s, prompt_tokens, reply_tokens
 
 
 class Run(NamedTuple):
@@ -56,18 +67,15 @@ def run_phases(
     moves: bool,
     config: WorkerConfig = CONFIG,
 ) -> Run:
-    """Arrivals are Poisson, at `load` of what full steps could serve. A phase has the same ones wherever it is run."""
+    """A phase has the same arrivals wherever it is run."""
     router = Router(2**31, target_first_token_s=FIRST_TOKEN_S, moves_roles=moves)
     roles = ["decode"] * (workers - prefill) + ["prefill"] * prefill
     fleet, words, offered = Fleet([(role, config) for role in roles], HARDWARE, router=router), itertools.count(2), []
     for index, phase in enumerate(phases):
-        chance, at_s, count = random.Random(phase.name), 0.0, 0
-        while (at_s := at_s + chance.expovariate(load * workers / phase.worker_s)) < phase_s:
-            length, reply = (round(mean * chance.uniform(0.5, 1.5)) for mean in phase[1:])
+        for at_s, length, reply in (requests := list(arrivals(phase, workers, load, phase_s))):
             request = Request([next(words)] * length, length, length + reply)
             fleet.clock.at(index * phase_s + at_s, partial(fleet.submit, request))
-            count += 1
-        offered.append(count)
+        offered.append(len(requests))
     fleet.tick_until(end_s := len(phases) * phase_s + _GRACE_S)
     fleet.clock.run(until=end_s)
     unended, timings = router.jobs, iter(fleet.timings.items())
@@ -78,3 +86,11 @@ def run_phases(
 def _is_good(timing: Timing) -> bool:
     is_steady = timing.last - timing.first <= PER_TOKEN_S * (timing.output_tokens - 1)
     return timing.first - timing.sent <= FIRST_TOKEN_S and is_steady
+
+
+def print_ratios(workers: int, good: Sequence[int], fixed: Sequence[Sequence[int]]) -> None:
+    """`good` has a count for each of KINDS, and so has each of the fixed splits."""
+    for index, kind in enumerate(KINDS):
+        offered, best = len(list(arrivals(kind, workers, LOAD, PHASE_S))), max(one[index] for one in fixed)
+        print(f"{workers} workers, {kind.name}: {good[index]} of {offered}, {good[index] / best:.1%} of the best")
+    print(f"in all, {sum(good) / max(map(sum, fixed)):.2f} times the best single split")
