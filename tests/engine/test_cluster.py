@@ -116,6 +116,22 @@ def test_a_process_that_dies_during_the_dial_never_joins(tiny):
             assert router.log.count("both joined") == 1
 
 
+def test_the_longest_sequence_outlasts_the_last_decode_worker(tiny):
+    def limit():
+        return router.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    with (
+        Server(tiny("llama"), command="router") as router,
+        worker(tiny("llama"), router.port, "prefill", "--kv-cache-tokens", 64),
+    ):
+        wait_for(router, "prefill")
+        assert limit() == 64
+        with worker(tiny("llama"), router.port, "decode", "--kv-cache-tokens", 128):
+            wait_for(router, "prefill", "decode")
+        wait_until(lambda: "decode" not in workers(router))
+        assert limit() == 128
+
+
 def test_who_is_refused(tiny, copy_of):
     edit_json((other := copy_of("llama")) / "config.json", rms_norm_eps=0.5)
     with Server(tiny("llama"), command="router") as router:

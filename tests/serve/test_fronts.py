@@ -79,7 +79,7 @@ def server(tiny, plants, tmp_path_factory):
     """Its model's folder is gone once it has started, as a trainer's may be."""
     model = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("fronts") / "model")
     flags = "-asc", 2, "--seed", 1, "--threads", 1, "--max-num-seqs", 2, "--admin-key", ADMIN_KEY
-    with Server(model, *flags, *HANDOFF_FLAGS, env=plants.env) as server:
+    with Server(model, *flags, *HANDOFF_FLAGS, "--prefill-args", "--kv-cache-tokens 512", env=plants.env) as server:
         shutil.rmtree(model)
         # A connection for each call, which no front's death can break.
         server.http.headers["Connection"] = "close"
@@ -145,9 +145,11 @@ def test_a_change_at_one_holds_at_the_other(fronts, tiny, tmp_path):
 
 
 def test_a_workers_restart_shows_at_both(fronts):
-    right = fronts[0].ask()
+    right, models = fronts[0].ask(), fronts[0].http.get("/v1/models").json()
     os.kill(workers(fronts[0])["decode-0"]["pid"], signal.SIGKILL)
     wait_until(lambda: workers(fronts[1])["decode-0"]["state"] == "starting")
+    # The prefill worker's small pool does not become the limit meanwhile.
+    assert fronts[1].http.get("/v1/models").json() == models and models["data"][0]["max_model_len"] > 512
     for front in fronts:
         wait_until(lambda front=front: workers(front)["decode-0"]["state"] == "ready")
         assert (front.ask(), workers(front)["decode-0"]["restarts"]) == (right, 1)
@@ -157,6 +159,7 @@ def test_a_workers_restart_shows_at_both(fronts):
 def test_a_front_that_fails_is_replaced_and_loses_only_its_own_streams(server, fronts, plants, fault):
     first, second = fronts
     right, restarts = second.ask(), sum(count for _, count in states(server))
+    models = second.http.get("/v1/models").json()
     plants.turn_on("slow")
     with first.streaming() as lost, ThreadPoolExecutor() as pool:
         plants.turn_on("hold-step-from-45")
@@ -177,8 +180,35 @@ def test_a_front_that_fails_is_replaced_and_loses_only_its_own_streams(server, f
     assert has_ended(first.process) and sum(count for _, count in states(server)) == restarts + 1
     for front in one_at_each(server):
         after = front.metrics()
-        assert front.ask() == right
+        assert (front.ask(), front.http.get("/v1/models").json()) == (right, models)
         assert [name for name in before if "_total" in name and after[name] < before[name]] == []
+
+
+def test_a_front_that_computes_outlives_one_that_froze_later(server, fronts, plants):
+    busy, frozen = fronts
+    plants.turn_on(f"busy-{busy.process.pid}")
+    frozen.http.get("/activity")
+    wait_until(lambda: "stuck" in [state for state, _ in states(frozen)])
+    frozen.process.suspend()
+    wait_until(lambda: has_ended(frozen.process))
+    plants.clear()
+    assert busy.ask() and not has_ended(busy.process)
+
+
+def test_the_clients_of_a_stopping_front_move_to_another(server, fronts, plants):
+    idle, other = fronts
+    right, active = other.ask(), wait_until(lambda: (one := Pinned(server)).process == idle.process and one)
+    plants.turn_on("hold-step-from-45")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(active.post, random_prompt(40), max_tokens=20)
+        plants.reached("step")
+        idle.process.terminate()
+        wait_until(lambda: "stopping" in [state for state, _ in states(other)])
+        assert idle.http.get("/health").status_code == 200
+        plants.clear()
+        assert running.result().headers["connection"] == "close"
+    assert idle.ask() == active.ask() == right
+    wait_until(lambda: has_ended(idle.process))
 
 
 def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the_rest(tiny, plants, tmp_path):
@@ -196,6 +226,7 @@ def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the
             (plants.folder / "hold-step-from-100").unlink()
             assert running.result()["finish_reason"] == "length"
             assert [first.post([1]).status_code, first.http.get("/metrics").status_code] == [503, 200]
+            assert first.post([1]).headers["connection"] == "close"
             server.process.send_signal(signal.SIGINT)
             assert "shut down" in json.loads([line for line in endless if "{" in line][-1][5:])["error"]["message"]
         wait_until(lambda: has_ended(first.process) and has_ended(second.process))
@@ -210,10 +241,11 @@ def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the
 
 
 def test_a_worker_joins_every_front_of_a_router_and_they_die_with_it(tiny):
-    with (
-        Server(tiny("llama"), "--api-server-count", 2, command="router") as router,
-        Command("worker", tiny("llama"), "--router", router.url, "--name", "w", "--threads", 1),
-    ):
+    with contextlib.ExitStack() as stack:
+        router = stack.enter_context(Server(tiny("llama"), "-asc", 2, "--admin-key", ADMIN_KEY, command="router"))
+        refusal = router.http.post("/pause", headers={"Authorization": f"Bearer {ADMIN_KEY}"})
+        assert (refusal.status_code, "no worker" in refusal.text) == (503, True)
+        stack.enter_context(Command("worker", tiny("llama"), "--router", router.url, "--name", "w", "--threads", 1))
         router.http.headers["Connection"] = "close"
         first, second = one_at_each(router, ["w"])
         right = first.ask()

@@ -57,13 +57,18 @@ _TEXT_ONLY: dict[str, type[TextBody]] = {
 
 class _Api:
     def __init__(
-        self, engine: Engine, model_names: Sequence[str], preparation: Preparation, keep_alive_s: float
+        self,
+        engine: Engine,
+        model_names: Sequence[str],
+        preparation: Preparation,
+        keep_alive_s: float,
+        started_at: float,
     ) -> None:
         self._keep_alive_s = keep_alive_s
         self._engine = engine
         self._model_names = model_names
         self._preparation = preparation
-        self._started = int(time.time())
+        self._started = int(started_at)
 
     async def generate(self, body_type: type[GeneratingBody], writer_type: type[Writer], request: Request) -> Response:
         decoded: list[GeneratingBody] = []
@@ -169,9 +174,10 @@ def create_app(
     keep_alive_s: float = 0,
     cors: Cors | None = None,
     survey: Survey | None = None,
+    started_at: float | None = None,
 ) -> ASGIApp:
     preparation = Preparation(engine.closing)
-    api = _Api(engine, model_names, preparation, keep_alive_s)
+    api = _Api(engine, model_names, preparation, keep_alive_s, started_at or time.time())
 
     def post(path: str, handler: Callable[..., Awaitable[Response]], *arguments: object) -> Route:
         return Route(path, partial(handler, *arguments), methods=["POST"])

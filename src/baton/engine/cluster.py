@@ -30,7 +30,7 @@ class ClusterEngine(RouterEngine):
         front = front or load_front_alone(model, options)
         super().__init__(front, options, secret, model_name, describe_model(model, options.revision))
         self._secret = secret
-        self._most_tokens = front.prompter.cache_tokens
+        self._most_tokens, self._has_had_decoder = front.prompter.cache_tokens, False
         self._links: dict[str, Link] = {}
         self._joined = asyncio.Event()
 
@@ -114,5 +114,10 @@ class ClusterEngine(RouterEngine):
 
     def _fit_limit(self) -> None:
         """Any worker that decodes must be able to take over any request. With none left, the last limit stands."""
-        if lengths := [member.hello.max_length for member in self._router.decoders]:
+        decoders = self._router.decoders
+        has_decoder = any(member.role != "prefill" for member in decoders)
+        self._has_had_decoder |= has_decoder
+        # Prefill workers that stand in for a while must not shorten the replies.
+        if decoders and (has_decoder or not self._has_had_decoder):
+            lengths = (member.hello.max_length for member in decoders)
             self.prompter = dataclasses.replace(self.prompter, cache_tokens=min(self._most_tokens, *lengths))

@@ -24,13 +24,14 @@ class FrontEngine(ClusterEngine):
         front: Front,
         *,
         started_at: float,
-        logs_workers: bool,
+        has_own_workers: bool,
         on_workers_changed: Callable[[], object],
     ) -> None:
         """`started_at` is the server's, by the wall clock."""
         super().__init__(model, options, secret, model_name, front)
         self._metrics.series.created_at = started_at
-        self._logs_workers, self._on_workers_changed = logs_workers, on_workers_changed
+        self.steering.has_siblings = True
+        self._has_own_workers, self._on_workers_changed = has_own_workers, on_workers_changed
 
     def account(self) -> Account:
         members = self._router.members.values()
@@ -54,14 +55,19 @@ class FrontEngine(ClusterEngine):
         return self._metrics.render(Totals(census.tally, requests - waiting, waiting))
 
     def _note_joined(self, join: Join, host: str) -> None:
-        if self._logs_workers:
+        if not self._has_own_workers:
             super()._note_joined(join, host)
         self._on_workers_changed()
 
     def _note_left(self, worker: str, reason: str) -> None:
-        if self._logs_workers:
+        if not self._has_own_workers:
             super()._note_left(worker, reason)
         self._on_workers_changed()
+
+    def _fit_limit(self) -> None:
+        """The server's own workers were sized before they started, and those that are away come back."""
+        if not self._has_own_workers:
+            super()._fit_limit()
 
 
 class WholeServer:

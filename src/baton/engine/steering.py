@@ -28,6 +28,8 @@ class Steering:
         self._outcome: asyncio.Future[Changed | None] | None = None
         self._pausing: list[asyncio.Future[None]] = []
         self._is_closed = False
+        # Other fronts of the same server, which hear of a pause only through a worker.
+        self.has_siblings = False
 
     @property
     def paused(self) -> bool:
@@ -42,6 +44,8 @@ class Steering:
         return {name: adapter.path for name, adapter in self.edition.adapters.items()}
 
     async def pause(self, mode: PauseMode) -> None:
+        if self.has_siblings and not self._router.members:
+            raise UnavailableError("there is no worker to carry the pause to the other fronts")
         _logger.info("paused (%s)", mode)
         self._pausing.append(stillness := asyncio.get_running_loop().create_future())
         self._carry_out(self._router.pause(mode, time.time_ns()))

@@ -28,6 +28,7 @@ class Connection(HttpToolsProtocol):
     # Takes over the sockets of workers that dial in, each with the front that it wants. Only a router has it.
     admit_worker: Callable[[socket.socket, int], object] | None = None
     fronts = 1
+    closing: asyncio.Event
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -49,6 +50,12 @@ class Connection(HttpToolsProtocol):
             self._refuse_head()
         if self.pipeline:
             self._keep_reading()
+
+    def end_reuse(self) -> None:
+        """A client that kept its connection would be refused on it, when a new one could reach another server."""
+        # Otherwise a request is on its way, and its answer ends the connection.
+        if self._headers_deadline.cancelled():
+            self.shutdown()
 
     def _refuse_head(self) -> None:
         if self._refused or self.transport.is_closing():
@@ -93,6 +100,8 @@ class Connection(HttpToolsProtocol):
             self._hand_over(self.admit_worker)
             return
         super().on_headers_complete()
+        if self.closing.is_set():
+            self.cycle.keep_alive = False
         self._unanswered = [cycle for cycle in (*self._unanswered, self.cycle) if not cycle.response_complete]
 
     def on_body(self, body: bytes) -> None:

@@ -6,9 +6,11 @@ import gc
 import logging
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import uvicorn
 
@@ -59,6 +61,7 @@ class HttpSettings:
     shutdown_timeout_s: float
     keep_alive_s: float
     cors: Cors | None
+    started_at: float = field(default_factory=time.time)
 
 
 def open_port(sock: socket.socket, settings: HttpSettings, banner: list[str]) -> None:
@@ -99,10 +102,13 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         class ClientOrWorker(Connection):
             admit_worker = staticmethod(admit) if admit else None
+            closing = engine.closing
 
         ClientOrWorker.fronts = fronts
         config = uvicorn.Config(
-            create_app(engine, settings.names, settings.keys, settings.keep_alive_s, settings.cors, survey),
+            create_app(
+                engine, settings.names, settings.keys, settings.keep_alive_s, settings.cors, survey, settings.started_at
+            ),
             http=ClientOrWorker,
             ws="none",
             lifespan="off",
@@ -125,6 +131,8 @@ class HttpServer(uvicorn.Server):
 
     def stop(self) -> None:
         self._engine.closing.set()
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).end_reuse()
         asyncio.get_running_loop().call_later(self._settings.shutdown_timeout_s, self.stop_now)
 
     def stop_now(self) -> None:

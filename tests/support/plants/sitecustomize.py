@@ -92,5 +92,19 @@ def _plant(folder):
     runner.run_step, pages.pull_pages, pages.Lending.accept = planted_step, planted_pull, planted_accept
 
 
+def _plant_in_front(folder):
+    from baton.engine.front import FrontEngine
+
+    def planted_activity(engine, activity=FrontEngine.activity):
+        while (folder / f"busy-{os.getpid()}").exists():
+            sum(range(30_000))
+            time.sleep(0.005)
+        return activity(engine)
+
+    FrontEngine.activity = planted_activity
+
+
+if "baton.serve.fronts.process" in sys.orig_argv:
+    _plant_in_front(Path(os.environ["BATON_TEST_PLANTS"]))
 if "baton.node.process" in sys.orig_argv:
     _plant(Path(os.environ["BATON_TEST_PLANTS"]))

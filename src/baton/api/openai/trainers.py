@@ -3,6 +3,7 @@
 Each is a completion in another shape.
 """
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -90,9 +91,12 @@ class TrlWriter(Writer):
         }
         if params.logprobs is None:
             return answer | {"logprobs": None, "logprob_token_ids": None}
-        scores = ((by_token_id(one.token, self._tokenizer) or {} for one in whole.tokens) for whole in wholes)
-        ranked = [[sorted(one.items(), key=lambda item: item[1].rank) for one in reply] for reply in scores]
-        return answer | {
-            "logprobs": [[[score.logprob for _, score in one] for one in reply] for reply in ranked],
-            "logprob_token_ids": [[[token for token, _ in one] for one in reply] for reply in ranked],
-        }
+        answer |= {"logprobs": [], "logprob_token_ids": []}
+        for whole in wholes:
+            scores = (by_token_id(one.token, self._tokenizer) or {} for one in whole.tokens)
+            ranked = [sorted(one.items(), key=lambda item: item[1].rank) for one in scores]
+            answer["logprobs"].append([[score.logprob for _, score in one] for one in ranked])
+            answer["logprob_token_ids"].append([[token for token, _ in one] for one in ranked])
+            # A rollout has millions of scores, and other streams go on meanwhile.
+            await asyncio.sleep(0)
+        return answer

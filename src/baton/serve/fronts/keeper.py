@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import itertools
 import socket
+import subprocess
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import psutil
 from msgspec.structs import replace
 
 from baton.api.engine import FrontStatus
@@ -24,7 +26,7 @@ from baton.transport.tasks import first_of
 # A front that takes longer to answer, or to take a connection, is passed over until it speaks again.
 PATIENCE_S = 0.5
 # Counted in checks, so that a pause of this process blames nobody.
-_SILENT_CHECKS, _BOOT_CHECKS, _CHECK_S = 5, 60, 1.0
+_IDLE_CHECKS, _BUSY_CHECKS, _CHECK_S = 5, 60, 1.0
 
 
 class Child:
@@ -38,8 +40,15 @@ class Child:
             fds = [theirs.fileno(), self.untaken.sock.fileno(), workers.sock.fileno()]
             self.process = start_module("baton.serve.fronts.process", list(map(str, fds)), fds)
 
-    def end(self) -> str:
+    @property
+    def cpu_s(self) -> float:
+        times = psutil.Process(self.process.pid).cpu_times()
+        return times.user + times.system
+
+    def end(self, grace_s: float = 0) -> str:
         """Says how it ended."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(grace_s)
         self.process.kill()
         return describe_exit(self.process.wait())
 
@@ -140,34 +149,40 @@ class Keeper:
         link = self._link = Link(ToParent, self._receive)
         link.send(self._start)
         child.workers.attend(self._owner.pass_on)
+        grace_s = 0.0
         try:
             await link.attach(child.sock)
-            fault = await self._watch(link)
+            fault = await self._watch(link, child)
+            # One that is crashing closes its link before it has printed why.
+            grace_s = _CHECK_S if self.account and not fault else 0
         finally:
             link.close()
             self._earlier_tally, self.account, self._child = self.tally, None, None
             self.is_up.clear()
-            child.process.kill()
             for client, _ in list(child.untaken.take_all()):
                 self._owner.take_back(client)
             for door in (child.clients, child.untaken, child.workers):
                 door.close()
             self._owner.front_changed()
-            ending = await asyncio.to_thread(child.end)
+            ending = await asyncio.to_thread(child.end, grace_s)
         return fault or ending
 
-    async def _watch(self, link: Link) -> str:
-        """Returns when it has ended, or else with why it has to."""
-        self._silent_checks = 0
-        while self._silent_checks < (most := _SILENT_CHECKS if self.account else _BOOT_CHECKS):
+    async def _watch(self, link: Link, child: Child) -> str:
+        """Returns when it has ended, or else with why it has to. One that starts or computes may be silent longer."""
+        self._silent_checks, idle_checks = 0, 0
+        while idle_checks < _IDLE_CHECKS and self._silent_checks < _BUSY_CHECKS:
             if self.account:
                 link.send(Poll(next(self._numbers)))
             self._silent_checks += 1
+            cpu_s = child.cpu_s
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(link.closed.wait(), _CHECK_S)
                 return ""
-            self.is_late |= self._silent_checks > 0
-        return f"it did not answer for {most * _CHECK_S:g} s"
+            # Any message has set the count back to 0.
+            is_silent = self._silent_checks > 0
+            self.is_late |= is_silent
+            idle_checks = idle_checks + 1 if is_silent and self.account and child.cpu_s == cpu_s else 0
+        return f"it did not answer for {self._silent_checks * _CHECK_S:g} s"
 
     def _check_door(self) -> None:
         self._door_check = None

@@ -39,8 +39,8 @@ class FrontProcess(HttpServer):
             order.wiring.secret,
             order.http.names[0],
             front,
-            started_at=start.started_at,
-            logs_workers=not order.has_own_workers,
+            started_at=order.http.started_at,
+            has_own_workers=order.has_own_workers,
             on_workers_changed=self._give_account,
         )
         admit = None if order.has_own_workers else self._pass_on
@@ -72,6 +72,7 @@ class FrontProcess(HttpServer):
         self._give_account()
 
     async def on_tick(self, counter: int) -> bool:
+        """In a stop of the whole server, one that is done keeps answering until the parent says that all are."""
         is_done = await super().on_tick(counter)
         if is_done and self._awaits_siblings and not self.should_exit:
             self._give_account()

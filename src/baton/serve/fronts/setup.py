@@ -2,7 +2,6 @@
 
 import dataclasses
 import pickle
-import time
 from random import Random, SystemRandom
 from typing import Any, Literal, NamedTuple
 
@@ -35,14 +34,13 @@ class Start(_Message, frozen=True):
     """The first message. A front reads no file, so one that replaces another cannot differ from the rest."""
 
     pickled: bytes
-    started_at: float
     name: str = ""
     restarts: int = 0
 
     @staticmethod
     def of(order: Order, front: Front) -> "Start":
         # The system's generator cannot be pickled.
-        return Start(pickle.dumps((order, _with_seeds(front, Random()))), time.time())
+        return Start(pickle.dumps((order, _with_seeds(front, Random()))))
 
     def unpack(self) -> tuple[Order, Front]:
         order, front = pickle.loads(self.pickled)
