@@ -42,9 +42,12 @@ def nodes(tmp_path_factory):
 
 def test_a_worker_is_added_under_load_and_drained_when_it_is_spare(tiny, nodes):
     def ask_until(condition, pause_s):
-        while not condition():
+        def ask():
             assert server.complete(random_prompt(40), max_tokens=100, logprobs=1) == right
             time.sleep(pause_s)
+            return condition()
+
+        wait_until(ask, 80)
 
     _, flags, env = nodes
     scaling = "--max-num-seqs", 1, "--max-decode", 2, "--scale-down-seconds", 1
@@ -73,11 +76,11 @@ def test_a_node_is_removed_under_load(tiny, nodes):
             pids = {worker["pid"] for worker in workers(server).values()}
             return len(pids) == 2 and pids != before
 
-        def client(seed):
-            while not is_replaced():
-                assert server.complete(random_prompt(40, seed), max_tokens=100, logprobs=1) == right[seed]
+        def ask(seed):
+            assert server.complete(random_prompt(40, seed), max_tokens=100, logprobs=1) == right[seed]
+            return is_replaced()
 
-        clients = pool.map(client, range(4), timeout=120)
+        clients = pool.map(lambda seed: wait_until(lambda: ask(seed), 120), range(4))
         print(file=cluster.stdin, flush=True)
         assert cluster.stdout.readline() == "removed\n"
         list(clients)

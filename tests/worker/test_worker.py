@@ -1,10 +1,12 @@
 """A worker's logic, event by event, for orders and clocks that real processes cannot be made to show."""
 
+import itertools
+
 import pytest
 from msgspec.structs import replace
 
 from baton.core.errors import GenerationError, GrammarError
-from baton.core.request import Request, Update
+from baton.core.request import Request, Token, Update
 from baton.core.state import StateSpec
 from baton.core.step import StepResult
 from baton.protocol.control import Cancel, Duty, Join, Report, SenderInfo, Senders, Submit
@@ -64,6 +66,18 @@ def quarantining():
     assert only(StopCopy, worker.from_router(Cancel("dead"), 0))
     assert used(worker) == 5
     return worker, prefill.transfer
+
+
+@pytest.mark.parametrize(
+    ("steps_s", "share"), [([0.0002] * 9 + [0.008], 1), ([0.01] * 99 + [30], 0.035)], ids=["hiccups", "a stall"]
+)
+def test_a_full_worker_books_all_its_time_but_a_stall(steps_s, share):
+    worker, now = Worker(Peer("w"), replace(CONFIG, max_sequences=1, pool_sizes={"full": 128}, max_length=512)), 0
+    steps = only(RunStep, worker.from_router(Submit("r", Request([1], 1, 500)), now))
+    for step_s in itertools.islice(itertools.cycle(steps_s), 405):
+        result = StepResult({span.sequence_id: [Token(1)] for span in steps.pop(0).plan})
+        steps += only(RunStep, worker.step_done(result, now := now + step_s))
+    assert worker.status().effort.stream_s / now == pytest.approx(share, rel=0.1)
 
 
 def test_a_release_may_overtake_its_request():

@@ -8,6 +8,7 @@ import secrets
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -128,7 +129,8 @@ class WorkerProcess:
 
     def _handle(self, event: Any, *arguments: object) -> None:
         try:
-            for action in event(*arguments, self._loop.time()):
+            # The loop's clock counts whole milliseconds, and a step may take less.
+            for action in event(*arguments, time.monotonic()):
                 self._carry_out(action)
         except Exception:
             # The books may no longer add up. A fresh worker is the safe way on.

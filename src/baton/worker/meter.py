@@ -9,8 +9,8 @@ from baton.worker.config import WorkerConfig
 _LEAST_SLOWDOWN = 1.25
 # The weights of a new step in the recent time, and in the fit. The first steps are left out, as they may compile.
 _RECENT, _FITTED, _COLD_STEPS = 0.2, 0.005, 2
-# A step counts as at most this many times the recent ones.
-_OUTLIER = 3
+# A step counts as at most this many times the recent ones, unless it is as short as a busy host's hiccups, which recur.
+_OUTLIER, _HICCUP_S = 3, 0.1
 # The rows must vary by this part of their mean to tell what one costs. Until they have, this many double a step.
 _LEAST_SPREAD, _ROWS_PER_DOUBLING = 0.1, 16
 
@@ -34,7 +34,8 @@ class _StreamSteps:
         self._count += 1
         if self._count <= 0:
             return
-        duration_s = min(duration_s, _OUTLIER * self.recent_s or duration_s)
+        if self.recent_s:
+            duration_s = min(duration_s, max(_HICCUP_S, _OUTLIER * self.recent_s))
         recent, fitted = max(_RECENT, 1 / self._count), max(_FITTED, 1 / self._count)
         self.recent_s += recent * (duration_s - self.recent_s)
         self._recent_rows += recent * (rows - self._recent_rows)
