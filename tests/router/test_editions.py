@@ -14,9 +14,9 @@ FIRST = Edition(0, Source("", "old"), {"a": Source("a", "a")})
 STATUS = WorkerStatus(False, 0, 0, {}, Counters())
 
 
-def join(router, edition=FIRST):
-    hello = Hello(Peer("w"), {"weights": edition.weights.digest}, 99, 4, STATUS, edition=edition)
-    return router.join(Join("w", Duty("both"), "", hello))
+def join(router, edition=FIRST, name="w"):
+    hello = Hello(Peer(name), {"weights": edition.weights.digest}, 99, 4, STATUS, edition=edition)
+    return router.join(Join(name, Duty("both"), "", hello))
 
 
 def read(router, error=""):
@@ -31,6 +31,16 @@ def confirm(router):
 
 def outcomes(actions):
     return [action.error for action in actions if isinstance(action, Changed)]
+
+
+@pytest.mark.parametrize(("weights", "is_taken"), [("old", True), ("other", False)])
+def test_a_worker_that_is_ahead_of_the_router_does_not_decide_who_else_may_join(weights, is_taken):
+    join(router := Router(9))
+    router.submit("on the first weights", Request([1], 1, 9))
+    router.change(replace(FIRST, cache_epoch=1))
+    join(router, replace(FIRST, number=5, weights=Source("new", "new")), "ahead")
+    join(router, replace(FIRST, weights=Source("", weights)), "fresh")
+    assert ("ahead" in router.members, "fresh" in router.members) == (True, is_taken)
 
 
 @pytest.mark.parametrize("is_draining", [False, True])

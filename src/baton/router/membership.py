@@ -31,7 +31,10 @@ class Membership:
         """Other weights may come in once no worker and no request is left that they would disagree with."""
         if not (self._fingerprint and (self.members or has_requests or self.editions.change)):
             return None
-        passed_over = {"weights": ""} if self.editions.would_replace_weights(hello.edition) else {}
+        are_comparable = self._fingerprint.get("weights") and not hello.edition.weights.path
+        passed_over = (
+            {} if are_comparable and not self.editions.would_replace_weights(hello.edition) else {"weights": ""}
+        )
         return mismatch(self._fingerprint | passed_over, hello.fingerprint | passed_over)
 
     def judge(self, join: Join, *, has_requests: bool) -> JoinReply:
@@ -47,7 +50,9 @@ class Membership:
 
     def add(self, join: Join) -> list[RouterAction]:
         worker, hello, keys = join.worker, replace(join.hello, cached_keys=[]), set(join.hello.cached_keys)
-        self._fingerprint = hello.fingerprint
+        # Only the weights that workers were started with are compared. Later ones may be ahead of this router's.
+        kept = {"weights": self._fingerprint.get("weights", "")} if hello.edition.weights.path else {}
+        self._fingerprint = hello.fingerprint | kept
         actions = self.editions.welcome(hello.edition)
         member = self.members[worker] = Member(worker, join.incarnation, join.duty, hello, hello.status, keys)
         member.edition = member.asked = hello.edition
