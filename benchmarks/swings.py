@@ -1,6 +1,7 @@
 """Simulated traffic that swings between long prompts and long replies, for the benchmarks of roles and the tests."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -77,10 +78,20 @@ def run_phases(
             fleet.clock.at(index * phase_s + at_s, partial(fleet.submit, request))
         offered.append(len(requests))
     fleet.tick_until(end_s := len(phases) * phase_s + _GRACE_S)
-    fleet.clock.run(until=end_s)
+    for now_s in range(1, math.ceil(end_s) + 1):
+        fleet.clock.run(until=now_s)
+        if not moves and now_s % 10 == 0 and _is_swamped(fleet, now_s):
+            break
     unended, timings = router.jobs, iter(fleet.timings.items())
     good = [sum(_is_good(one) and key not in unended for key, one in itertools.islice(timings, n)) for n in offered]
     return Run(fleet, offered, good)
+
+
+def _is_swamped(fleet: Fleet, now_s: float) -> bool:
+    """Every request of some time has begun late. A fixed split does not recover from that, and is slow to simulate."""
+    due_s = now_s - FIRST_TOKEN_S
+    recent = [one for one in fleet.timings.values() if due_s - _GRACE_S < one.sent < due_s]
+    return bool(recent) and all(one.first - one.sent > FIRST_TOKEN_S for one in recent)
 
 
 def _is_good(timing: Timing) -> bool:
