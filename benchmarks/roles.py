@@ -1,4 +1,4 @@
-"""Goodput of `--auto-roles` beside fixed splits, on simulated workers. It takes about 20 CPU-minutes."""
+"""Goodput of `--auto-roles` beside fixed splits, on simulated workers. It takes about 15 CPU-minutes."""
 
 import itertools
 
