@@ -6,7 +6,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from baton.protocol.control import Duty, Pause, Role
-from baton.sim.front import Clients, Front
+from baton.sim.front import KEEPALIVE_S, Clients, Front
 from baton.sim.host import Connection, Host, Upward
 from baton.sim.node import Node
 from baton.sim.scenario import FINGERPRINT, FIRST_EDITION, Fault
@@ -94,9 +94,10 @@ class Cluster:
             case "break_link":
                 host.node.break_links()
             case "lose_router":
-                # The router does not notice.
+                # The router notices only when its keep-alives go unanswered.
                 for connection in [one for one in host.connections.values() if one.front == front.name]:
                     host.receive(connection, None)
+                    self.clock.after(KEEPALIVE_S, partial(front.from_host, connection, None))
             case "replace_host":
                 self.hosts[host.id] = self._start_host(host.id, self.scenario.workers[host.id][0])
                 self.clock.at(until, partial(host.stop, silently=random.random() < 0.5))

@@ -16,7 +16,7 @@ from baton.sim.trainer import Trainer, Version
 from baton.sim.world import World
 
 # How long a link takes to count as broken when nothing closes it.
-_KEEPALIVE_S = 10
+KEEPALIVE_S = 10
 
 
 class Clients:
@@ -63,7 +63,7 @@ class Front(VirtualRouter):
         for request_id in self.router.jobs:
             self._to_client(Update(request_id, [], 0, "error", "its router died"))
         for connection in self._links.values():
-            self._clock.after(self._world.random.choice([0, 0, _KEEPALIVE_S]), partial(self._send, connection, None))
+            self._clock.after(self._world.random.choice([0, 0, KEEPALIVE_S]), partial(self._send, connection, None))
         self._start_router(until)
 
     def from_host(self, connection: Connection, message: Upward) -> None:
