@@ -11,7 +11,8 @@ for workers, splits in SPLITS.items():
     # Each phase begins on idle workers here, so a fixed split never pays for the queue that the last one left.
     fixed = {}
     for prefill in splits:
-        fixed[prefill] = [run_phases([kind], workers, prefill, LOAD, PHASE_S, moves=False).good[0] for kind in KINDS]
+        runs = (run_phases([kind], workers, prefill, LOAD, PHASE_S, moves=False, gives_up=True) for kind in KINDS)
+        fixed[prefill] = [run.good[0] for run in runs]
         print(f"{prefill} + {workers - prefill}, fixed: {fixed[prefill]}", flush=True)
     # The first phase is not counted, so that each of the others begins with a swing.
     run = run_phases([LONG_REPLIES, *KINDS], workers, workers // 2, LOAD, PHASE_S, moves=True)

@@ -67,8 +67,9 @@ def run_phases(
     *,
     moves: bool,
     config: WorkerConfig = CONFIG,
+    gives_up: bool = False,
 ) -> Run:
-    """A phase has the same arrivals wherever it is run."""
+    """A phase has the same arrivals wherever it is run. With `gives_up`, it ends once it is swamped."""
     router = Router(2**31, target_first_token_s=FIRST_TOKEN_S, moves_roles=moves)
     roles = ["decode"] * (workers - prefill) + ["prefill"] * prefill
     fleet, words, offered = Fleet([(role, config) for role in roles], HARDWARE, router=router), itertools.count(2), []
@@ -78,9 +79,9 @@ def run_phases(
             fleet.clock.at(index * phase_s + at_s, partial(fleet.submit, request))
         offered.append(len(requests))
     fleet.tick_until(end_s := len(phases) * phase_s + _GRACE_S)
-    for now_s in range(1, math.ceil(end_s) + 1):
+    for now_s in (*range(10, math.ceil(end_s), 10), end_s):
         fleet.clock.run(until=now_s)
-        if not moves and now_s % 10 == 0 and _is_swamped(fleet, now_s):
+        if gives_up and _is_swamped(fleet, now_s):
             break
     unended, timings = router.jobs, iter(fleet.timings.items())
     good = [sum(_is_good(one) and key not in unended for key, one in itertools.islice(timings, n)) for n in offered]
