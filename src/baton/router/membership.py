@@ -31,10 +31,9 @@ class Membership:
         """Other weights may come in once no worker and no request is left that they would disagree with."""
         if not (self._fingerprint and (self.members or has_requests or self.editions.change)):
             return None
-        are_comparable = self._fingerprint.get("weights") and not hello.edition.weights.path
-        passed_over = (
-            {} if are_comparable and not self.editions.would_replace_weights(hello.edition) else {"weights": ""}
-        )
+        both_are_first = self._fingerprint.get("weights") and not hello.edition.weights.path
+        may_differ = not both_are_first or self.editions.would_replace_weights(hello.edition)
+        passed_over = {"weights": ""} if may_differ else {}
         return mismatch(self._fingerprint | passed_over, hello.fingerprint | passed_over)
 
     def judge(self, join: Join, *, has_requests: bool) -> JoinReply:
