@@ -45,6 +45,10 @@ def test_a_reply_outlives_its_only_worker_while_other_routers_change_its_adapter
     assert run_seed(4255).clients.endings["q7"][1].finish == "length"
 
 
+def test_a_router_forgets_a_worker_that_was_removed_behind_a_broken_link():
+    assert "w1" not in run_seed(30878).fronts[0].router.members
+
+
 def test_a_seed_replays_exactly():
     def trace(seed):
         lines = []
