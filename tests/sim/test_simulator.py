@@ -49,6 +49,10 @@ def test_a_router_forgets_a_worker_that_was_removed_behind_a_broken_link():
     assert "w1" not in run_seed(30878).fronts[0].router.members
 
 
+def test_a_suspect_is_not_failed_for_a_step_of_another_routers_request():
+    assert run_seed(90667).clients.endings["q19"][1].finish == "length"
+
+
 def test_a_seed_replays_exactly():
     def trace(seed):
         lines = []

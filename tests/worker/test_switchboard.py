@@ -1,10 +1,15 @@
 """What two routers' messages do to each other on their way into one process."""
 
+import pytest
+
 from baton.core.request import Request
 from baton.protocol.control import (
+    Cancel,
     Counters,
     Duty,
+    Goodbye,
     Hello,
+    Output,
     Ping,
     Report,
     SenderInfo,
@@ -62,6 +67,37 @@ def test_steps_without_a_routers_tokens_reach_it_as_one_digest_or_when_it_pings(
     assert list(told(liaison.from_process(Report([], STATUS, {b"x": False})))) == ["a"]
     ((address, digest),) = told(liaison.timer_fired(DIGEST_TIMER)).items()
     assert (address, digest.cached_keys, digest.is_fresh) == ("b", {b"x": False, b"y": True}, False)
+
+
+def with_displaced_request():
+    liaison = joined("a", "b")
+    liaison.from_router("a", Submit("running", Request([1], 1, 9)))
+    liaison.from_process(Report([Output("running")], STATUS))
+    assert Cancel("running") in to_process(liaison.from_router("b", Submit("suspect", Request([2], 1, 9), alone=True)))
+    assert not told(liaison.from_process(Report([Output("running", finish="cancelled")], STATUS)))
+    return liaison
+
+
+@pytest.mark.parametrize(("outputs", "excused"), [([], "b"), ([Output("suspect")], "a")], ids=["before", "after"])
+def test_a_death_is_the_suspects_only_after_it_is_admitted(outputs, excused):
+    liaison = with_displaced_request()
+    liaison.from_process(Report(outputs, STATUS))
+    ((address, message),) = told(liaison.process_gone("it died")).items()
+    assert address == excused and isinstance(message, Goodbye)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda liaison: liaison.from_process(Report([Output("suspect")], STATUS)),
+        lambda liaison: liaison.from_process(Report([Output("suspect", finish="cancelled")], STATUS)),
+        lambda liaison: liaison.from_router("b", Submit("next", Request([3], 1, 9))),
+        lambda liaison: liaison.link_ended("b"),
+    ],
+    ids=["is admitted", "ends", "is followed by another", "loses its router"],
+)
+def test_a_displaced_request_goes_back_to_its_router_when_the_suspect(event):
+    assert told(event(with_displaced_request()))["a"].outputs == [Output("running", is_returned=True)]
 
 
 def test_a_sender_stays_while_any_router_lists_it_and_its_later_incarnation_wins():

@@ -35,6 +35,9 @@ class Switchboard:
         self._shared: SharedFields | None = None
         # The attempt that runs alone, and how many more tokens clear it.
         self._suspect, self._tokens_to_clear = "", 0
+        # Other routers' attempts that were cancelled for it. Their last step may yet kill the process, so they stay
+        # with their routers, to be blamed, until it is admitted.
+        self._displaced: set[str] = set()
         self._has_timer = False
 
     def note_others(self) -> list[LiaisonAction]:
@@ -44,7 +47,7 @@ class Switchboard:
     def evict(self, tenant: Tenant) -> list[LiaisonAction]:
         """Its link has ended, and it is no longer among the tenants."""
         cancels = [self._drop(attempt) for attempt in list(tenant.attempts)]
-        return [*cancels, *self._set_senders({}), *self._mark_behind(self._tenants.values())]
+        return [*cancels, *self._return_displaced(), *self._set_senders({}), *self._mark_behind(self._tenants.values())]
 
     def from_router(self, tenant: Tenant, message: Submit | Cancel | Senders | Ping) -> list[LiaisonAction]:
         if isinstance(message, Submit):
@@ -60,7 +63,8 @@ class Switchboard:
     def from_process(self, report: Report) -> list[LiaisonAction]:
         self.status, outputs, was_reserved = report.status, defaultdict[Tenant, list[Output]](list), bool(self._suspect)
         for output in report.outputs:
-            if owner := self._owners.get(output.attempt):
+            has_made_way = output.finish == "cancelled" and output.attempt in self._displaced
+            if (owner := self._owners.get(output.attempt)) and not has_made_way:
                 outputs[owner].append(output)
                 self._note(owner, output)
         # A lone router's view never lags, and none waits longer than it must for a worker that was reserved.
@@ -73,7 +77,7 @@ class Switchboard:
                 actions.append(self._report(tenant, outputs[tenant], is_fresh=True))
             else:
                 actions += self._mark_behind([tenant])
-        return actions
+        return actions + self._return_displaced()
 
     def send_digests(self) -> list[LiaisonAction]:
         self._has_timer = False
@@ -94,12 +98,23 @@ class Switchboard:
             submit = replace(submit, request=tenant.shared.put_into(submit.request), shares_fields=False)
         self._shared, self._owners[submit.attempt], tenant.attempts[submit.attempt] = tenant.shared, tenant, False
         self._suspect, self._tokens_to_clear = submit.attempt if submit.alone else "", TOKENS_TO_CLEAR
-        actions: list[LiaisonAction] = []
+        if not submit.alone:
+            return [*self._return_displaced(), TellProcess(submit)]
         # Its own router has made way for it, but could not speak for the others.
-        for other in (other for other in self._tenants.values() if other is not tenant) if submit.alone else ():
-            returned = [Output(attempt, is_returned=True) for attempt in other.attempts]
-            actions += [*(self._drop(output.attempt) for output in returned), self._report(other, returned)]
-        return [*actions, TellProcess(submit)]
+        displaced = [attempt for attempt, owner in self._owners.items() if owner is not tenant]
+        self._displaced.update(displaced)
+        return [*(TellProcess(Cancel(attempt)) for attempt in displaced), TellProcess(submit)]
+
+    def _return_displaced(self) -> list[LiaisonAction]:
+        if not self._displaced or (self._suspect and not self._owners[self._suspect].attempts[self._suspect]):
+            return []
+        actions: list[LiaisonAction] = []
+        for tenant in self._tenants.values():
+            if returned := [Output(one, is_returned=True) for one in tenant.attempts if one in self._displaced]:
+                for output in returned:
+                    self._drop(output.attempt)
+                actions.append(self._report(tenant, returned))
+        return actions
 
     def _note(self, owner: Tenant, output: Output) -> None:
         owner.attempts[output.attempt] = True
@@ -111,6 +126,7 @@ class Switchboard:
 
     def _drop(self, attempt: str) -> TellProcess:
         del self._owners.pop(attempt).attempts[attempt]
+        self._displaced.discard(attempt)
         self._suspect = "" if attempt == self._suspect else self._suspect
         return TellProcess(Cancel(attempt))
 
