@@ -43,9 +43,11 @@ KINDS = LONG_PROMPTS, LONG_REPLIES
 LOAD, PHASE_S = 0.65, 300
 
 
-def arrivals(phase: Phase, workers: int, load: float, phase_s: float) -> Iterator[tuple[float, int, int]]:
+def arrivals(
+    phase: Phase, workers: int, load: float, phase_s: float, draw: int = 0
+) -> Iterator[tuple[float, int, int]]:
     """Each request's time, prompt and reply. They are Poisson, at `load` of what full steps could serve."""
-    chance, at_s = random.Random(phase.name), 0.0
+    chance, at_s = random.Random(f"{phase.name}{draw or ''}"), 0.0
     while (at_s := at_s + chance.expovariate(load * workers / phase.worker_s)) < phase_s:
         prompt_tokens, reply_tokens = (round(mean * chance.uniform(0.5, 1.5)) for mean in phase[1:])
         yield at_s, prompt_tokens, reply_tokens
@@ -68,13 +70,14 @@ def run_phases(
     moves: bool,
     config: WorkerConfig = CONFIG,
     gives_up: bool = False,
+    draw: int = 0,
 ) -> Run:
-    """A phase has the same arrivals wherever it is run. With `gives_up`, it ends once it is swamped."""
+    """A phase has the same arrivals wherever its `draw` is run. With `gives_up`, it ends once it is swamped."""
     router = Router(2**31, target_first_token_s=FIRST_TOKEN_S, moves_roles=moves)
     roles = ["decode"] * (workers - prefill) + ["prefill"] * prefill
     fleet, words, offered = Fleet([(role, config) for role in roles], HARDWARE, router=router), itertools.count(2), []
     for index, phase in enumerate(phases):
-        for at_s, length, reply in (requests := list(arrivals(phase, workers, load, phase_s))):
+        for at_s, length, reply in (requests := list(arrivals(phase, workers, load, phase_s, draw))):
             request = Request([next(words)] * length, length, length + reply)
             fleet.clock.at(index * phase_s + at_s, partial(fleet.submit, request))
         offered.append(len(requests))
@@ -100,9 +103,9 @@ def _is_good(timing: Timing) -> bool:
     return timing.first - timing.sent <= FIRST_TOKEN_S and is_steady
 
 
-def print_ratios(workers: int, good: Sequence[int], fixed: Sequence[Sequence[int]]) -> None:
+def print_ratios(workers: int, good: Sequence[int], fixed: Sequence[Sequence[int]], draw: int = 0) -> None:
     """`good` has a count for each of KINDS, and so has each of the fixed splits."""
     for index, kind in enumerate(KINDS):
-        offered, best = len(list(arrivals(kind, workers, LOAD, PHASE_S))), max(one[index] for one in fixed)
+        offered, best = len(list(arrivals(kind, workers, LOAD, PHASE_S, draw))), max(one[index] for one in fixed)
         print(f"{workers} workers, {kind.name}: {good[index]} of {offered}, {good[index] / best:.1%} of the best")
     print(f"in all, {sum(good) / max(map(sum, fixed)):.2f} times the best single split")
