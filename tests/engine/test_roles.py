@@ -42,3 +42,23 @@ def test_workers_move_both_ways_under_load_and_no_answer_changes(tiny, plants):
         assert [worker["pid"] for worker in workers(server).values()] == pids
         moves = [line.split("its role to ")[1] for line in server.log.splitlines() if "follow the traffic" in line]
         assert [role.partition(",")[0] for role, _ in itertools.groupby(moves)] == ["prefill", "decode"]
+
+
+def test_a_stream_is_handed_off_by_a_worker_that_turns_to_prefill(tiny, plants):
+    def ask():
+        return server.complete(random_prompt(300), max_tokens=200, logprobs=1)
+
+    def counts(name):
+        return {worker: counter(server, name, worker) for worker in workers(server)}
+
+    with Server(tiny("llama"), "--decode", 2, "--auto-roles", "--threads", 1, env=plants.env) as server:
+        right = ask()
+        old, new = sorted(before := counts("generated_tokens"), key=before.get, reverse=True)
+        plants.turn_on("slow")
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(ask)
+            wait_until(lambda: counts("generated_tokens")[old] > before[old] + 10)
+            server.http.patch(f"/workers/{old}", json={"role": "prefill"}).raise_for_status()
+            assert reply.result() == right
+        wait_until(lambda: is_idle(server))
+        assert counts("generated_tokens")[new] > 0 and counts("prefill_tokens")[new] < 300

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 from swings import CONFIG, LONG_PROMPTS, LONG_REPLIES, run_phases
 
-from baton.core.request import Request
-from baton.protocol.control import Counters, Duty, Effort, Hello, Join, Report, WorkerStatus
+from baton.core.request import Request, Token
+from baton.protocol.control import Counters, Duty, Effort, Hello, Join, Output, PoolStatus, Report, WorkerStatus
 from baton.protocol.messages import Peer
 from baton.router.actions import Reassigned
 from baton.router.roles import HOLD_TICKS
@@ -107,6 +107,41 @@ def test_traffic_that_swings_faster_than_roles_should_is_followed_less_and_less(
         work = {"prefill": (prefill / bench.count("prefill"), 0, 0), "decode": (0, 0, decode / bench.count("decode"))}
         moved_at += [tick] * bool(bench.tick(**work)[0])
     assert sum(tick < 100 for tick in moved_at) >= 2 and sum(tick >= 400 for tick in moved_at) <= 4
+
+
+@pytest.mark.parametrize(("roles", "work"), [((5, 3), (0.95, 0.33)), ((3, 5), (0.33, 0.85))], ids=["prefill", "decode"])
+def test_a_worker_that_will_not_be_missed_moves_for_a_small_gain(roles, work):
+    bench = Bench(*roles, moves_roles=True, target_first_token_s=9)
+    moves = [move for _ in range(30) for move in bench.tick(prefill=(work[0], 0, 0), decode=(0, 0, work[1]))[0]]
+    assert [move.role for move in moves] == ["prefill" if work[0] > work[1] else "decode"]
+
+
+def test_no_more_workers_move_than_bring_calm():
+    bench = Bench(7, 1, moves_roles=True)
+    moves = next(moves for _ in range(30) for moves in bench.tick(prefill=(0.02, 0, 0), decode=(0, 0, 1.1)) if moves)
+    assert len(moves) == 1
+
+
+def streams_that_move(*, moves_roles=True, is_cached=True, other=IDLE):
+    """Of three on a worker that turns to prefill."""
+    router = Router(99, moves_roles=moves_roles)
+    router.join(Join("old", Duty("decode"), "", Hello(Peer("old"), {}, 99, 8, IDLE, page_tokens=4)))
+    for index in range(3):
+        router.submit(f"r{index}", Request([index] * 20, 20, 99))
+        keys = dict.fromkeys(router.jobs[f"r{index}"].prefix_keys(4), is_cached)
+        router.report("old", Report([Output(f"r{index}.1", [Token(7)])], IDLE, keys))
+    router.join(Join("other", Duty("decode"), "", Hello(Peer("other"), {}, 99, 8, other, page_tokens=4)))
+    router.set_role("old", "prefill")
+    moved = list(router.members["other"].jobs.values())
+    assert all(job.prefiller.id == "old" for job in moved) and len(moved) + len(router.members["old"].jobs) == 3
+    return len(moved)
+
+
+def test_streams_leave_a_worker_that_turns_to_prefill_if_a_handoff_does_it_and_there_is_room():
+    assert streams_that_move() == 3
+    assert streams_that_move(is_cached=False) == streams_that_move(moves_roles=False) == 0
+    assert streams_that_move(other=replace(IDLE, running=1, pools={"full": PoolStatus(100, 40, 0, 40)})) == 2
+    assert streams_that_move(other=replace(IDLE, stuck=True)) == 0
 
 
 def test_two_routers_make_the_same_moves():

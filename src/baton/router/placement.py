@@ -11,6 +11,8 @@ _LOAD_BOUND = 1.25
 _RECOMPUTE_WEIGHT = 3
 # For less, a handoff between two workers that both decode is not worth the lender's time.
 _LEAST_LOAN_PAGES = 16
+# A stream's last page is not cached yet, and the one before may not have been reported.
+_FRESH_PAGES = 2
 
 
 def can_place(members: Collection[Member], job: Job) -> bool:
@@ -41,6 +43,19 @@ def best_decoder(members: Collection[Member], job: Job) -> Member | None:
         return -hit, member.load / member.hello.max_sequences, len(member.cached_keys)
 
     return min(able, key=rank)
+
+
+def is_worth_moving(members: Collection[Member], job: Job) -> bool:
+    """Off a worker that has just turned to prefill, where even one stream leaves prompts a third of their speed.
+
+    It must cost a stream no more than a handoff: that worker has its state cached, and a decode worker has room.
+    """
+    assert job.member
+    uncached_tokens = len(job.tokens) - job.member.hit(job, expected=False)
+    if job.blame.is_suspect or (job.is_streaming and uncached_tokens > _FRESH_PAGES * job.member.hello.page_tokens):
+        return False
+    decoder = best_decoder(members, job)
+    return decoder is not None and decoder.role != "prefill" and decoder.responsive and decoder.has_room
 
 
 def best_prefiller(members: Collection[Member], decoder: Member, job: Job) -> Member | None:

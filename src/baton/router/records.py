@@ -82,6 +82,12 @@ class Member:
         return self.load >= self.hello.max_sequences or any(pool.used > _FULL * pool.total for pool in pools)
 
     @property
+    def has_room(self) -> bool:
+        """For one more request like those that it runs, after all that are on their way to it."""
+        growth = (self.load + 1) / max(1, self.status.running)
+        return not self.is_full and all(growth * pool.used <= _FULL * pool.total for pool in self.status.pools.values())
+
+    @property
     def is_idle(self) -> bool:
         return not (self.jobs or self.status.running or self.status.waiting)
 
@@ -171,6 +177,11 @@ class Job:
     @property
     def is_bound(self) -> bool:
         return self.weights_digest is not None
+
+    @property
+    def is_streaming(self) -> bool:
+        """This attempt has yielded a token."""
+        return self.member is not None and not self.expected
 
     def runs_on(self, edition: Edition) -> bool:
         return edition.serves(self.weights_digest, self.request.adapter)

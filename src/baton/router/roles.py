@@ -92,8 +92,9 @@ class Rebalancer:
             need = self._demand.need(ticks)
             strains = [_strain(need, count, workers - count) for count in range(workers)]
             noise = _NOISE / math.sqrt(ticks * workers / prompt_s)
-            # The least move that is about as good as the best.
-            good = (count for count, strain in enumerate(strains) if strain <= min(strains) * (1 + noise / 4))
+            # The least move that brings calm, or is about as good as the best.
+            enough = max(_CALM, min(strains) * (1 + noise / 4))
+            good = (count for count, strain in enumerate(strains) if strain <= enough)
             nearest = min(good, key=lambda count: abs(count - prefillers))
             # The traffic has just been seen to shift that way.
             goes_on = self._ticks_since_move < HOLD_TICKS and (nearest > prefillers) == (self._last_move == "prefill")
@@ -101,7 +102,16 @@ class Rebalancer:
             if strains[prefillers] > max(_CALM, min(strains) * (1 + least_gain)):
                 # A role that is kept waiting by the other seems to need less than it does, so it keeps at least half.
                 return min(max(nearest, prefillers // 2), workers - (workers - prefillers) // 2)
-        return prefillers
+        if self._steady_ticks < REMEMBERED_TICKS:
+            return prefillers
+        return prefillers + _spare_move(self._demand.need(REMEMBERED_TICKS), prefillers, workers - prefillers)
+
+
+def _spare_move(need: Need, prefillers: int, decoders: int) -> int:
+    """Among few workers, one more may gain too little to tell from chance. It still moves if it will not be missed."""
+    if need.prefill > prefillers > 0 and need.decode < _CALM * (decoders - 1):
+        return 1
+    return -1 if need.decode > decoders and need.prefill < _CALM * (prefillers - 1) else 0
 
 
 def _strain(need: Need, prefillers: int, decoders: int) -> float:

@@ -31,7 +31,7 @@ from baton.router.actions import Expel, Moved, Reassigned, RouterAction, Tell
 from baton.router.demand import Demand
 from baton.router.gate import Gate, with_adapter_of
 from baton.router.membership import Membership
-from baton.router.placement import best_decoder, best_prefiller, can_place
+from baton.router.placement import best_decoder, best_prefiller, can_place, is_worth_moving
 from baton.router.records import Job, Loan, Member
 from baton.router.roles import Rebalancer
 
@@ -256,7 +256,13 @@ class Router:
         return actions
 
     def _change_duty(self, member: Member, duty: Duty) -> list[RouterAction]:
-        return [self.membership.note_duty(member, duty), *self._move_off_draining(), *self._regroup()]
+        actions = [self.membership.note_duty(member, duty), *self._move_off_draining(), *self._regroup()]
+        if self._rebalancer and member.role == "prefill":
+            # Each is placed before the next is weighed, which then sees the room that is left.
+            for job in list(member.jobs.values()):
+                if job.member is member and is_worth_moving(self.members.values(), job):
+                    actions += [Tell(member.id, Cancel(job.attempt)), *self._retry(job, None), *self._place()]
+        return actions
 
     def _dismiss(self, worker: str, reason: str) -> list[RouterAction]:
         return [Expel(worker, reason), *self.leave(worker, None)] if worker in self.members else []

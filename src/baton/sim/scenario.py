@@ -165,6 +165,11 @@ def _add_staffing(random: Random, scenario: Scenario) -> None:
             scenario.workers[worker] = role, config if config.max_length >= first.max_length else first
         scenario.faults = [one for one in scenario.faults if one.kind not in ("kill_router", "replace_host")]
     scenario.faults = [one._replace(at_s=one.at_s * random.choice([1, 4])) for one in scenario.faults]
+    if scenario.moves_roles and scenario.faults:
+        # Under running streams, which then move. Few of the routers' own moves come so early.
+        for arrival in random.choices(scenario.arrivals, k=6):
+            at_s, worker = arrival.at_s + random.uniform(0.3, 3), random.choice(list(scenario.workers))
+            scenario.faults.append(Fault(at_s, "change_role", worker, 0, random.randrange(scenario.routers)))
 
 
 def _add_routers(random: Random, scenario: Scenario) -> None:
