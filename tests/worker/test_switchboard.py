@@ -69,18 +69,20 @@ def test_steps_without_a_routers_tokens_reach_it_as_one_digest_or_when_it_pings(
     assert (address, digest.cached_keys, digest.is_fresh) == ("b", {b"x": False, b"y": True}, False)
 
 
-def with_displaced_request():
+SUSPECT, MADE_WAY = Submit("suspect", Request([2], 1, 9), alone=True), Output("running", finish="cancelled")
+
+
+def with_held_suspect():
     liaison = joined("a", "b")
     liaison.from_router("a", Submit("running", Request([1], 1, 9)))
     liaison.from_process(Report([Output("running")], STATUS))
-    assert Cancel("running") in to_process(liaison.from_router("b", Submit("suspect", Request([2], 1, 9), alone=True)))
-    assert not told(liaison.from_process(Report([Output("running", finish="cancelled")], STATUS)))
+    assert liaison.from_router("b", SUSPECT) == [TellProcess(Cancel("running", awaits_step=True))]
     return liaison
 
 
-@pytest.mark.parametrize(("outputs", "excused"), [([], "b"), ([Output("suspect")], "a")], ids=["before", "after"])
-def test_a_death_is_the_suspects_only_after_it_is_admitted(outputs, excused):
-    liaison = with_displaced_request()
+@pytest.mark.parametrize(("outputs", "excused"), [([], "b"), ([MADE_WAY], "a")], ids=["before", "after"])
+def test_a_death_is_the_suspects_only_after_others_have_made_way(outputs, excused):
+    liaison = with_held_suspect()
     liaison.from_process(Report(outputs, STATUS))
     ((address, message),) = told(liaison.process_gone("it died")).items()
     assert address == excused and isinstance(message, Goodbye)
@@ -89,15 +91,21 @@ def test_a_death_is_the_suspects_only_after_it_is_admitted(outputs, excused):
 @pytest.mark.parametrize(
     "event",
     [
-        lambda liaison: liaison.from_process(Report([Output("suspect")], STATUS)),
-        lambda liaison: liaison.from_process(Report([Output("suspect", finish="cancelled")], STATUS)),
+        lambda liaison: liaison.from_process(Report([MADE_WAY], STATUS)),
+        lambda liaison: liaison.link_ended("a"),
+        lambda liaison: liaison.from_router("b", Cancel("suspect")),
         lambda liaison: liaison.from_router("b", Submit("next", Request([3], 1, 9))),
-        lambda liaison: liaison.link_ended("b"),
     ],
-    ids=["is admitted", "ends", "is followed by another", "loses its router"],
+    ids=["way is made", "the other router goes", "it is cancelled", "another follows it"],
 )
-def test_a_displaced_request_goes_back_to_its_router_when_the_suspect(event):
-    assert told(event(with_displaced_request()))["a"].outputs == [Output("running", is_returned=True)]
+def test_a_held_suspect_reaches_the_process_when(event):
+    assert SUSPECT in to_process(event(with_held_suspect()))
+
+
+def test_a_displaced_request_goes_back_to_its_router_though_the_suspects_has_gone():
+    liaison = with_held_suspect()
+    actions = liaison.link_ended("b") + liaison.from_process(Report([MADE_WAY], STATUS))
+    assert SUSPECT not in to_process(actions) and told(actions)["a"].outputs == [Output("running", is_returned=True)]
 
 
 def test_a_sender_stays_while_any_router_lists_it_and_its_later_incarnation_wins():

@@ -189,6 +189,16 @@ def test_a_slow_step_is_waited_for_but_a_stuck_one_is_not():
     assert only(Exit, [action for now in range(1000, 1031) for action in worker.tick(999, now)])
 
 
+def test_a_cancel_that_awaits_the_step_frees_at_once_and_is_reported_after_it():
+    def finishes(actions):
+        return [output.finish for report in only(Report, actions) for output in report.outputs]
+
+    worker = Worker(Peer("d"), CONFIG)
+    stepping = submit(worker, "a", TOKENS)
+    assert not finishes(worker.from_router(Cancel("a", awaits_step=True), 0)) and not worker.scheduler.sequences
+    assert finishes(finish_step(worker, stepping)) == ["cancelled"]
+
+
 def test_a_suspect_shares_no_step_with_an_export():
     worker = Worker(Peer("p"), replace(CONFIG, step_tokens=6))
     stepping = worker.from_peer(OTHER, PREFILL, 0)

@@ -198,8 +198,10 @@ class Pause(_Control, frozen=True):
         return (self.stamp, self.mode or "") > (other.stamp, other.mode or "")
 
 
-class Cancel(_Control, frozen=True):
+class Cancel(_Control, frozen=True, omit_defaults=True):
     attempt: str
+    # It is freed at once all the same, but its end is reported only when no step has it any more.
+    awaits_step: bool = False
 
 
 class Ping(_Control, frozen=True):

@@ -96,6 +96,10 @@ class Scheduler:
     def step_is_wanted(self) -> bool:
         return any(sequence.stage is Stage.RUNNING for sequence, _ in self._in_step)
 
+    def is_in_step(self, sequence: Sequence) -> bool:
+        """The one that runs, or the one that is planned after it."""
+        return any(one is sequence for one, _ in (*self._in_step, *(self._ahead or ())))
+
     def add(self, sequence_id: str, request: Request, *, yields_snapshot: bool = False) -> Sequence:
         sequence = self.sequences[sequence_id] = Sequence(sequence_id, request, next(self._arrivals), yields_snapshot)
         self.waiting_count += 1

@@ -35,8 +35,8 @@ class Switchboard:
         self._shared: SharedFields | None = None
         # The attempt that runs alone, and how many more tokens clear it.
         self._suspect, self._tokens_to_clear = "", 0
-        # Other routers' attempts that were cancelled for it. Their last step may yet kill the process, so they stay
-        # with their routers, to be blamed, until it is admitted.
+        # Its submit waits until other routers' attempts are out of every step, or it could be blamed for their fault.
+        self._held: Submit | None = None
         self._displaced: set[str] = set()
         self._has_timer = False
 
@@ -46,8 +46,11 @@ class Switchboard:
 
     def evict(self, tenant: Tenant) -> list[LiaisonAction]:
         """Its link has ended, and it is no longer among the tenants."""
+        if self._held and self._held.attempt in tenant.attempts:
+            self._held = self._shared = None
         cancels = [self._drop(attempt) for attempt in list(tenant.attempts)]
-        return [*cancels, *self._return_displaced(), *self._set_senders({}), *self._mark_behind(self._tenants.values())]
+        released = [] if self._displaced else self._release()
+        return [*cancels, *released, *self._set_senders({}), *self._mark_behind(self._tenants.values())]
 
     def from_router(self, tenant: Tenant, message: Submit | Cancel | Senders | Ping) -> list[LiaisonAction]:
         if isinstance(message, Submit):
@@ -58,14 +61,15 @@ class Switchboard:
             tenant.senders = message.senders
             return self._set_senders(news)
         tenant.awaits_pong |= isinstance(message, Ping)
-        return [TellProcess(message)]
+        cancels_suspect = isinstance(message, Cancel) and message.attempt == self._suspect
+        return [*(self._release() if cancels_suspect else ()), TellProcess(message)]
 
     def from_process(self, report: Report) -> list[LiaisonAction]:
         self.status, outputs, was_reserved = report.status, defaultdict[Tenant, list[Output]](list), bool(self._suspect)
         for output in report.outputs:
-            has_made_way = output.finish == "cancelled" and output.attempt in self._displaced
-            if (owner := self._owners.get(output.attempt)) and not has_made_way:
-                outputs[owner].append(output)
+            if owner := self._owners.get(output.attempt):
+                has_made_way = output.finish == "cancelled" and output.attempt in self._displaced
+                outputs[owner].append(Output(output.attempt, is_returned=True) if has_made_way else output)
                 self._note(owner, output)
         # A lone router's view never lags, and none waits longer than it must for a worker that was reserved.
         tells_all, actions = len(self._tenants) == 1 or (was_reserved and not self._suspect), list[LiaisonAction]()
@@ -77,7 +81,7 @@ class Switchboard:
                 actions.append(self._report(tenant, outputs[tenant], is_fresh=True))
             else:
                 actions += self._mark_behind([tenant])
-        return actions + self._return_displaced()
+        return actions if self._displaced else actions + self._release()
 
     def send_digests(self) -> list[LiaisonAction]:
         self._has_timer = False
@@ -85,7 +89,7 @@ class Switchboard:
 
     def possible_culprits(self) -> Collection[Tenant]:
         """Those whose requests may have killed the process."""
-        tenants = self._tenants.values()
+        tenants = [one for one in self._tenants.values() if not (self._held and self._held.attempt in one.attempts)]
         running = [tenant for tenant in tenants if any(tenant.attempts.values())]
         return running or [tenant for tenant in tenants if tenant.attempts] or tenants
 
@@ -98,23 +102,17 @@ class Switchboard:
             submit = replace(submit, request=tenant.shared.put_into(submit.request), shares_fields=False)
         self._shared, self._owners[submit.attempt], tenant.attempts[submit.attempt] = tenant.shared, tenant, False
         self._suspect, self._tokens_to_clear = submit.attempt if submit.alone else "", TOKENS_TO_CLEAR
-        if not submit.alone:
-            return [*self._return_displaced(), TellProcess(submit)]
+        earlier = self._release()
         # Its own router has made way for it, but could not speak for the others.
-        displaced = [attempt for attempt, owner in self._owners.items() if owner is not tenant]
-        self._displaced.update(displaced)
-        return [*(TellProcess(Cancel(attempt)) for attempt in displaced), TellProcess(submit)]
+        others = [attempt for attempt, owner in self._owners.items() if owner is not tenant] if submit.alone else []
+        if not others:
+            return [*earlier, TellProcess(submit)]
+        self._held, self._displaced = submit, self._displaced.union(others)
+        return [*earlier, *(TellProcess(Cancel(attempt, awaits_step=True)) for attempt in others)]
 
-    def _return_displaced(self) -> list[LiaisonAction]:
-        if not self._displaced or (self._suspect and not self._owners[self._suspect].attempts[self._suspect]):
-            return []
-        actions: list[LiaisonAction] = []
-        for tenant in self._tenants.values():
-            if returned := [Output(one, is_returned=True) for one in tenant.attempts if one in self._displaced]:
-                for output in returned:
-                    self._drop(output.attempt)
-                actions.append(self._report(tenant, returned))
-        return actions
+    def _release(self) -> list[LiaisonAction]:
+        held, self._held = self._held, None
+        return [TellProcess(held)] if held else []
 
     def _note(self, owner: Tenant, output: Output) -> None:
         owner.attempts[output.attempt] = True

@@ -77,6 +77,7 @@ class Worker:
         self._arriving: list[Submit] = []
         self._last_shared = SharedFields()
         self._deferred_cancels: set[Sequence] = set()
+        self._endings_after_step: dict[Sequence, Output] = {}
         self._cancellations = 0
         self._transports: dict[str, str] = {}
         self._step_began = 0.0
@@ -106,7 +107,7 @@ class Worker:
         if isinstance(message, Senders):
             self.imports.set_senders(message.senders)
         elif isinstance(message, Cancel):
-            self._cancel(message.attempt)
+            self._cancel(message.attempt, message.awaits_step)
         elif isinstance(message, Greet):
             self._actions.append(self.hello())
         elif isinstance(message, Adopt):
@@ -263,7 +264,7 @@ class Worker:
             self.store.loads.look_ahead(sequence)
         return sequence
 
-    def _cancel(self, attempt: str) -> None:
+    def _cancel(self, attempt: str, awaits_step: bool = False) -> None:
         if self._compiling.pop(attempt, None):
             self._cancellations += 1
             self._outputs.append(Output(attempt, finish="cancelled"))
@@ -273,8 +274,10 @@ class Worker:
         self._cancellations += 1
         if self.config.deferred_cancel and sequence.may_import:
             self._deferred_cancels.add(sequence)
-        else:
-            self._end(sequence, "cancelled")
+            return
+        self._end(sequence, "cancelled")
+        if awaits_step and self.scheduler.is_in_step(sequence):
+            self._endings_after_step[sequence] = self._outputs.pop()
 
     def _end(self, sequence: Sequence, finish: FinishReason, error: str = "") -> None:
         self._forget(sequence)
@@ -291,6 +294,8 @@ class Worker:
         self._watchdog.step_finished(any(outcome.finish != "error" for outcome in outcomes))
         for outcome in outcomes:
             self._take(outcome, result.errors.get(outcome.sequence.id), shared_fault)
+        for sequence in [one for one in self._endings_after_step if not self.scheduler.is_in_step(one)]:
+            self._outputs.append(self._endings_after_step.pop(sequence))
         return self._settle(now)
 
     def _take(self, outcome: Outcome, error: GenerationError | None, shared_fault: bool) -> None:
