@@ -7,9 +7,21 @@ from msgspec.structs import replace
 from swings import CONFIG, LONG_PROMPTS, LONG_REPLIES, run_phases
 
 from baton.core.request import Request, Token
-from baton.protocol.control import Counters, Duty, Effort, Hello, Join, Output, PoolStatus, Report, WorkerStatus
+from baton.protocol.control import (
+    Counters,
+    Duty,
+    Effort,
+    Hello,
+    Join,
+    Output,
+    PoolStatus,
+    Report,
+    SenderInfo,
+    WorkerStatus,
+)
 from baton.protocol.messages import Peer
 from baton.router.actions import Reassigned
+from baton.router.records import Loan
 from baton.router.roles import HOLD_TICKS
 from baton.router.router import Router
 from baton.router.scaling import Bounds, Hire, Limits, Retire, Scaler
@@ -122,12 +134,12 @@ def test_no_more_workers_move_than_bring_calm():
     assert len(moves) == 1
 
 
-def streams_that_move(*, moves_roles=True, is_cached=True, other=IDLE):
+def streams_that_move(*, moves_roles=True, is_cached=True, other=IDLE, loan=None):
     """Of three on a worker that turns to prefill."""
     router = Router(99, moves_roles=moves_roles)
     router.join(Join("old", Duty("decode"), "", Hello(Peer("old"), {}, 99, 8, IDLE, page_tokens=4)))
     for index in range(3):
-        router.submit(f"r{index}", Request([index] * 20, 20, 99))
+        router.submit(f"r{index}", Request([index] * 20, 20, 99), loan)
         keys = dict.fromkeys(router.jobs[f"r{index}"].prefix_keys(4), is_cached)
         router.report("old", Report([Output(f"r{index}.1", [Token(7)])], IDLE, keys))
     router.join(Join("other", Duty("decode"), "", Hello(Peer("other"), {}, 99, 8, other, page_tokens=4)))
@@ -140,8 +152,26 @@ def streams_that_move(*, moves_roles=True, is_cached=True, other=IDLE):
 def test_streams_leave_a_worker_that_turns_to_prefill_if_a_handoff_does_it_and_there_is_room():
     assert streams_that_move() == 3
     assert streams_that_move(is_cached=False) == streams_that_move(moves_roles=False) == 0
-    assert streams_that_move(other=replace(IDLE, running=1, pools={"full": PoolStatus(100, 40, 0, 40)})) == 2
+    assert streams_that_move(other=replace(IDLE, pools={"full": PoolStatus(15, 0, 0, 0)})) == 2
     assert streams_that_move(other=replace(IDLE, stuck=True)) == 0
+    assert streams_that_move(loan=Loan(SenderInfo(Peer("outside"), 99), 0)) == 0
+
+
+def test_choices_that_have_not_begun_stay_together_on_a_worker_that_turns_to_prefill():
+    bench = Bench(0, 2, moves_roles=True)
+    for index in range(2):
+        bench.router.submit(f"r{index}", Request([1, 2], 2, 9, family="f"))
+    bench.router.set_role(bench.router.jobs["r0"].member.id, "prefill")
+    assert [job.attempts for job in bench.router.jobs.values()] == [1, 1]
+
+
+def test_no_request_is_moved_to_a_worker_that_turns_with_its_own():
+    bench = Bench(2, 6, moves_roles=True)
+    for index in range(6):
+        bench.router.submit(f"r{index}", Request([index, 2], 2, 9))
+    bench.router.report("decode-4", Report([Output("r4.1", finish="stop")], IDLE))
+    moves = next(moves for _ in range(9) for moves in bench.tick(prefill=(3, 0, 0)) if moves)
+    assert [move.worker for move in moves[:2]] == ["decode-5", "decode-4"] and bench.router.jobs["r5"].attempts == 2
 
 
 def test_two_routers_make_the_same_moves():

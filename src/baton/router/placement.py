@@ -52,10 +52,13 @@ def is_worth_moving(members: Collection[Member], job: Job) -> bool:
     """
     assert job.member
     uncached_tokens = len(job.tokens) - job.member.hit(job, expected=False)
-    if job.blame.is_suspect or (job.is_streaming and uncached_tokens > _FRESH_PAGES * job.member.hello.page_tokens):
+    if job.is_streaming and uncached_tokens > _FRESH_PAGES * job.member.hello.page_tokens:
+        return False
+    # Choices that have yet to part stay together, and an outside lender would be asked before this worker.
+    if job.blame.is_suspect or job.family or job.outside_lender:
         return False
     decoder = best_decoder(members, job)
-    return decoder is not None and decoder.role != "prefill" and decoder.responsive and decoder.has_room
+    return decoder is not None and decoder.role != "prefill" and decoder.responsive and decoder.has_room_for(job)
 
 
 def best_prefiller(members: Collection[Member], decoder: Member, job: Job) -> Member | None:

@@ -82,12 +82,6 @@ class Member:
         return self.load >= self.hello.max_sequences or any(pool.used > _FULL * pool.total for pool in pools)
 
     @property
-    def has_room(self) -> bool:
-        """For one more request like those that it runs, after all that are on their way to it."""
-        growth = (self.load + 1) / max(1, self.status.running)
-        return not self.is_full and all(growth * pool.used <= _FULL * pool.total for pool in self.status.pools.values())
-
-    @property
     def is_idle(self) -> bool:
         return not (self.jobs or self.status.running or self.status.waiting)
 
@@ -117,6 +111,16 @@ class Member:
     @property
     def as_sender(self) -> SenderInfo:
         return SenderInfo(self.hello.peer, self.hello.max_length)
+
+    def duty_in(self, role: Role, stamp: int = 0) -> Duty:
+        return replace(self.duty, role=role, role_stamp=max(stamp, self.duty.role_stamp + 1))
+
+    def has_room_for(self, job: Job) -> bool:
+        """After those of this router's requests that it has yet to admit. Only full layers grow with the length."""
+        coming = [job, *(one for one in self.jobs.values() if not one.admitted)]
+        pages = sum(len(one.tokens) // self.hello.page_tokens + 1 for one in coming)
+        pool = self.status.pools.get("full")
+        return not self.is_full and (pool is None or pool.used + pages <= _FULL * pool.total)
 
     def can_go_on_with(self, job: Job) -> bool:
         runs_here = job.runs_on(self.edition) and all(map(job.runs_on, self.votes))

@@ -154,14 +154,14 @@ class Router:
 
     def set_role(self, worker: str, role: Role, stamp: int = 0) -> list[RouterAction]:
         """Of orders that two routers give without knowing of each other, that with the higher `stamp` stands."""
-        duty = (member := self.members[worker]).duty
-        return self._change_duty(member, replace(duty, role=role, role_stamp=max(stamp, duty.role_stamp + 1)))
+        member = self.members[worker]
+        return self._change_duties({member: member.duty_in(role, stamp)})
 
     def set_draining(self, worker: str, draining: bool, stamp: int = 0) -> list[RouterAction]:
         """Its requests go on elsewhere at once, if there is an elsewhere."""
         duty = (member := self.members[worker]).duty
         stamp = max(stamp, duty.draining_stamp + 1)
-        return self._change_duty(member, replace(duty, draining=draining, draining_stamp=stamp))
+        return self._change_duties({member: replace(duty, draining=draining, draining_stamp=stamp)})
 
     def leave(self, worker: str, fault: str | None) -> list[RouterAction]:
         """`fault` says how it died. It is None if the worker left in good order, so that no request is suspected."""
@@ -190,7 +190,7 @@ class Router:
         if isinstance(report, Ping):
             return [Tell(worker, report)]
         if isinstance(report, Duty):
-            return self._change_duty(member, report) if report != member.duty else []
+            return self._change_duties({member: report}) if report != member.duty else []
         member.status, member.others = report.status, report.others
         member.unanswered_pings = 0 if report.is_fresh else member.unanswered_pings
         member.note_keys(report.cached_keys)
@@ -226,11 +226,10 @@ class Router:
     def _follow_demand(self) -> list[RouterAction]:
         """Not during a pause, which says nothing of what will be needed after it."""
         self.demand.tick()
-        actions: list[RouterAction] = []
-        if self._rebalancer:
-            for worker, role in self._rebalancer.tick().items():
-                actions += [Reassigned(worker, role), *self.set_role(worker, role)]
-        return actions
+        if not (self._rebalancer and (moves := self._rebalancer.tick())):
+            return []
+        duties = {self.members[worker]: self.members[worker].duty_in(role) for worker, role in moves.items()}
+        return [*(Reassigned(worker, role) for worker, role in moves.items()), *self._change_duties(duties)]
 
     def _overdue(self, job: Job) -> str:
         """Counts a tick of its wait. The wait for a change ends with the requests that the change waits for."""
@@ -255,9 +254,11 @@ class Router:
             actions += [self._finish(job, [], "abort")] if aborts and not job.cancelled else self._retry(job, None)
         return actions
 
-    def _change_duty(self, member: Member, duty: Duty) -> list[RouterAction]:
-        actions = [self.membership.note_duty(member, duty), *self._move_off_draining(), *self._regroup()]
-        if self._rebalancer and member.role == "prefill":
+    def _change_duties(self, duties: dict[Member, Duty]) -> list[RouterAction]:
+        """All at once, or a request could be moved from one to the next."""
+        actions: list[RouterAction] = [self.membership.note_duty(member, duty) for member, duty in duties.items()]
+        actions += [*self._move_off_draining(), *self._regroup()]
+        for member in (one for one in duties if self._rebalancer and one.role == "prefill"):
             # Each is placed before the next is weighed, which then sees the room that is left.
             for job in list(member.jobs.values()):
                 if job.member is member and is_worth_moving(self.members.values(), job):
