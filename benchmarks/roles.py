@@ -22,6 +22,7 @@ def compare(workers: int, draw: int) -> None:
     # The first phase is not counted, so that each of the others begins with a swing.
     run = run_draw([LONG_REPLIES, *KINDS], prefill=workers // 2, moves=True)
     print_ratios(workers, run.good[1:], list(fixed.values()), draw)
+    print(f"the longest pause of a stream: {max(one.worst_gap_s for one in run.fleet.timings.values()):.1f} s")
     prefill, trail = workers // 2, []
     for at_s, moves in itertools.groupby(run.fleet.moves, lambda move: move[0]):
         prefill += sum(1 if move.role == "prefill" else -1 for _, move in moves)
