@@ -271,7 +271,7 @@ def test_the_places_of_a_chat_template(tiny, copy_of):
     assert chat_tokens(Tokenizer(folder)) == expected
     edit_json(folder / "tokenizer_config.json", remove=["chat_template"])
     with LLM(folder) as llm, pytest.raises(InvalidRequestError, match="--chat-template"):
-        assert llm.generate("The")[0].token_ids
+        assert llm.generate("The", ignore_eos=True)[0].token_ids
         llm.chat(HI)
     (folder / "mine.jinja").write_text(TEMPLATE, "utf-8-sig")
     with LLM(folder, chat_template=str(folder / "mine.jinja")) as llm:

@@ -169,7 +169,8 @@ def test_a_disk_that_stalls_from_the_start_hangs_neither_the_start_nor_the_exit(
 def test_a_program_that_just_ends_flushes_too(tiny, plants, tmp_path):
     plants.turn_on("slow-disk")
     program = (
-        f"import baton; llm = baton.LLM({str(tiny('llama'))!r}, device='cpu', cache_dir='.'); llm.generate([{PROMPT}])"
+        f"import baton; llm = baton.LLM({str(tiny('llama'))!r}, device='cpu', cache_dir='.'); "
+        f"llm.generate([{PROMPT}], ignore_eos=True)"
     )
     subprocess.run([sys.executable, "-c", program], env=plants.env, cwd=tmp_path, check=True)
     plants.clear()
