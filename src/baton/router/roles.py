@@ -86,8 +86,9 @@ class Rebalancer:
 
     def _best_split(self, prefillers: int, workers: int) -> int:
         """How many of them should prefill. Figures from before the last change say nothing of this split."""
+        lasting = self._demand.need(REMEMBERED_TICKS)
         # Prompts that take under a tick come in bunches too.
-        prompt_s = max(1, self._demand.need(REMEMBERED_TICKS).prompt_s)
+        prompt_s = max(1, lasting.prompt_s)
         for ticks in (ticks for ticks in _WINDOW_TICKS if ticks <= self._steady_ticks):
             need = self._demand.need(ticks)
             strains = [_strain(need, count, workers - count) for count in range(workers)]
@@ -104,7 +105,7 @@ class Rebalancer:
                 return min(max(nearest, prefillers // 2), workers - (workers - prefillers) // 2)
         if self._steady_ticks < REMEMBERED_TICKS:
             return prefillers
-        return prefillers + _spare_move(self._demand.need(REMEMBERED_TICKS), prefillers, workers - prefillers)
+        return prefillers + _spare_move(lasting, prefillers, workers - prefillers)
 
 
 def _spare_move(need: Need, prefillers: int, decoders: int) -> int:

@@ -262,7 +262,7 @@ class Router:
             # Each is placed before the next is weighed, which then sees the room that is left.
             for job in list(member.jobs.values()):
                 if job.member is member and is_worth_moving(self.members.values(), job):
-                    actions += [Tell(member.id, Cancel(job.attempt)), *self._retry(job, None), *self._place()]
+                    actions += self._recall(job, member) + self._place()
         return actions
 
     def _dismiss(self, worker: str, reason: str) -> list[RouterAction]:
@@ -276,8 +276,11 @@ class Router:
         others = [member for member in self.members.values() if not member.draining]
         for member in [member for member in self.members.values() if member.draining]:
             for job in [job for job in member.jobs.values() if can_place(others, job) and not job.blame.is_suspect]:
-                actions += [Tell(member.id, Cancel(job.attempt)), *self._retry(job, None)]
+                actions += self._recall(job, member)
         return actions
+
+    def _recall(self, job: Job, member: Member) -> list[RouterAction]:
+        return [Tell(member.id, Cancel(job.attempt)), *self._retry(job, None)]
 
     def _evacuate(self, member: Member, fault: str | None, involved: set[Job]) -> list[RouterAction]:
         jobs = list(member.jobs.values())
