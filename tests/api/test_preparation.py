@@ -97,11 +97,14 @@ def test_the_prompts_of_a_call_share_its_large_fields(server):
     assert is_idle(server)
 
 
-def test_the_server_stops_without_waiting_for_a_schema(server):
+def test_a_stop_waits_for_a_schema_until_the_second_signal(server):
     """The last test of this server."""
     with server.send("a", guided_json=SLOW_SCHEMA) as client:
         wait_until(lambda: compilers(server))
         processes = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        wait_until(lambda: "a second Ctrl-C" in server.log)
+        assert not select.select([client], [], [], 0.3)[0]
         server.process.terminate()
         assert client.recv(12) == b"HTTP/1.1 503"
         assert server.process.wait(20) == 0

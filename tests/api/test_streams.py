@@ -75,5 +75,5 @@ def test_ready_events_share_a_write_and_wait_for_nothing_but_a_slow_reader(api, 
         await serving
 
     (letter,) = api.walker.tokenizer.encode("a", False)
-    monkeypatch.setattr(api.engine, "closing", asyncio.Event())
+    monkeypatch.setattr(api.engine, "closed", asyncio.Event())
     asyncio.run(main())

@@ -11,6 +11,7 @@ import pytest
 
 from support.checkpoints import edit_tensors
 from support.engines import Command, Server, counter, free_port, is_idle, random_prompt, wait_until, workers
+from support.planting import RAISING_PROMPT
 
 NAMES = ["decode", "prefill"]
 
@@ -153,6 +154,20 @@ def test_a_pause_at_one_waits_for_the_others_replies_and_a_resume_at_either_ends
         assert (pausing.result().status_code, begun.result(), held.done()) == (200, right, False)
         second.http.post("/resume").raise_for_status()
         assert held.result() == ask(first) == right
+
+
+def test_a_request_that_fails_its_steps_harms_none_of_the_other_routers(pair, plants):
+    first, second = pair.routers
+    long = {"max_tokens": 200, "logprobs": 1}
+    right, generated = first.complete(random_prompt(40), **long), counter(first, "generated_tokens")
+    plants.turn_on("slow")
+    plants.turn_on("poison")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(first.complete, random_prompt(40), **long)
+        wait_until(lambda: counter(first, "generated_tokens") > generated)
+        assert "even when run alone" in second.post(RAISING_PROMPT).text
+        plants.clear()
+        assert running.result() == right
 
 
 def test_a_routers_death_frees_its_requests_and_disturbs_no_other(pair, plants):

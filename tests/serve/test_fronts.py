@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -37,9 +38,12 @@ class Pinned(Server):
         limits = httpx.Limits(keepalive_expiry=None)
         self.http = httpx.Client(base_url=server.url, headers=headers, timeout=60, limits=limits, trust_env=False)
         response = self.http.get("/status")
-        address = response.extensions["network_stream"].get_extra_info("client_addr")
+        self._address = response.extensions["network_stream"].get_extra_info("client_addr")
         fronts = [psutil.Process(one["pid"]) for one in response.json()["fronts"] if one["state"] == "ready"]
-        (self.process,) = (one for one in fronts if address in [link.raddr for link in one.net_connections()])
+        (self.process,) = (one for one in fronts if self.is_connected_to(one))
+
+    def is_connected_to(self, front):
+        return self._address in [link.raddr for link in front.net_connections()]
 
     def ask(self, seed=0, **fields):
         return self.complete(random_prompt(40, seed), max_tokens=20, logprobs=1, **fields)
@@ -202,17 +206,27 @@ def test_the_clients_of_a_stopping_front_move_to_another(server, fronts, plants)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(active.post, random_prompt(40), max_tokens=20)
         plants.reached("step")
+        # One of these is dealt to it before the parent can know.
+        idle.process.suspend()
+        dealt = [server.send(random_prompt(8), max_tokens=1) for _ in range(2)]
+        time.sleep(0.05)
         idle.process.terminate()
+        idle.process.resume()
         wait_until(lambda: "stopping" in [state for state, _ in states(other)])
+        wait_until(lambda: not idle.is_connected_to(idle.process))
         assert idle.http.get("/health").status_code == 200
         plants.clear()
         assert running.result().headers["connection"] == "close"
+    for sock in dealt:
+        with sock:
+            assert sock.recv(12) == b"HTTP/1.1 200"
     assert idle.ask() == active.ask() == right
     wait_until(lambda: has_ended(idle.process))
 
 
 def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the_rest(tiny, plants, tmp_path):
     with Server(tiny("llama"), "--api-server-count", 2, "--cache-dir", tmp_path, env=plants.env) as server:
+        server.http.headers["Connection"] = "close"
         (first, second), children = one_at_each(server, ["both-0"]), psutil.Process(server.process.pid).children()
         for name in "slow", "hold-rename", "hold-step-from-100":
             plants.turn_on(name)

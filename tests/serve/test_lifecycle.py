@@ -1,9 +1,11 @@
 """How the server idles, reports its health and ends."""
 
+import json
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -15,15 +17,36 @@ from support.engines import HANDOFF_FLAGS, Server, has_ended, random_prompt, wai
 from support.planting import Plants
 
 
+class Client(HTTPConnection):
+    """It reuses its connection without a look, unless a reply has told it not to."""
+
+    def __init__(self, server):
+        super().__init__("127.0.0.1", server.port, timeout=60)
+        self.connect()
+
+    def ask(self, stream=False):
+        body = {"prompt": random_prompt(8), "max_tokens": 8, "ignore_eos": True, "stream": stream}
+        self.request("POST", "/v1/completions", json.dumps(body))
+        return self.getresponse()
+
+
+def stop(server):
+    server.process.terminate()
+    wait_until(lambda: "a second Ctrl-C" in server.log)
+
+
 def test_sigterm_finishes_running_work_and_refuses_more(tiny, tmp_path):
     plants = Plants(tmp_path)
     with Server(tiny("llama"), *HANDOFF_FLAGS, env=plants.env) as server, ThreadPoolExecutor(1) as pool:
         children = psutil.Process(server.process.pid).children()
+        silent, idle = Client(server), Client(server)
+        idle.ask().read()
         plants.turn_on("hold-copy")
         running = pool.submit(server.complete, random_prompt(50))
         plants.reached("copy")
-        server.process.terminate()
-        wait_until(lambda: "a second Ctrl-C" in server.log)
+        stop(server)
+        assert idle.sock.recv(1) == b""
+        assert silent.ask().status == 503
         # Each on a new connection, and for longer than uvicorn takes to close its port.
         for _ in range(10):
             time.sleep(0.05)
@@ -33,6 +56,39 @@ def test_sigterm_finishes_running_work_and_refuses_more(tiny, tmp_path):
         assert running.result()["finish_reason"] == "length"
         assert server.process.wait(30) == 0
         assert [has_ended(child) for child in children] == [True, True]
+
+
+def test_a_stop_serves_one_more_request_on_each_connection_in_use(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    plants.turn_on("patient")
+    with Server(tiny("llama"), "--shutdown-timeout", 600, env=plants.env) as server:
+        streaming, idle, _ = clients = [Client(server) for _ in range(3)]
+        idle.ask().read()
+        plants.turn_on("hold-step-from-10")
+        stream = streaming.ask(stream=True)
+        stop(server)
+        assert Client(server).ask().status == 503
+        plants.clear()
+        assert b'"length"' in stream.read() and not stream.will_close
+        for client in clients:
+            # Long enough for a server that had nothing to wait for to leave.
+            time.sleep(0.15)
+            reply = client.ask()
+            assert (reply.status, reply.will_close, b'"length"' in reply.read()) == (200, True, True)
+        assert server.process.wait(30) == 0
+
+
+def test_a_stop_takes_no_request_after_a_stream_whose_like_would_be_cut_short(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    plants.turn_on("hold-step-from-10")
+    with Server(tiny("llama"), "--shutdown-timeout", 1, env=plants.env) as server:
+        stream = (client := Client(server)).ask(stream=True)
+        time.sleep(0.5)
+        stop(server)
+        plants.clear()
+        stream.read()
+        with pytest.raises(ConnectionError):
+            client.ask()
 
 
 def test_work_that_outlasts_the_deadline_gets_an_error_event(tiny):

@@ -19,7 +19,7 @@ class Reciter:
     """Sends its text a token at a time, until a stop token or the limit. It does not end by itself."""
 
     def __init__(self, prompter):
-        self.prompter, self.closing, self.text = prompter, asyncio.Event(), ""
+        self.prompter, self.closed, self.text = prompter, asyncio.Event(), ""
         self.request, self.steering = None, SimpleNamespace(adapter_paths={})
 
     def submit(self, requests, on_update, label, ticket):

@@ -176,7 +176,7 @@ def create_app(
     survey: Survey | None = None,
     started_at: float | None = None,
 ) -> ASGIApp:
-    preparation = Preparation(engine.closing)
+    preparation = Preparation(engine.closed)
     api = _Api(engine, model_names, preparation, keep_alive_s, started_at or time.time())
 
     def post(path: str, handler: Callable[..., Awaitable[Response]], *arguments: object) -> Route:

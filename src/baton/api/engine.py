@@ -61,8 +61,9 @@ class Survey(Protocol):
 class Engine(Overview, Protocol):
     # Its limits may change as workers come and go.
     prompter: Prompter
-    # Set once it takes no more requests.
-    closing: asyncio.Event
+    # A stop has begun. It takes requests until `closed` is set.
+    is_stopping: bool
+    closed: asyncio.Event
 
     @property
     def steering(self) -> Steering: ...

@@ -59,8 +59,8 @@ class Operations:
 
     async def _health(self, request: Request) -> Response:
         if not self._engine.healthy():
-            closing = self._engine.closing.is_set()
-            raise UnavailableError("the server is shutting down" if closing else "no worker is making progress")
+            is_stopping = self._engine.is_stopping
+            raise UnavailableError("the server is shutting down" if is_stopping else "no worker is making progress")
         return json_response({"status": "ok"})
 
     async def _status(self, request: Request) -> Response:

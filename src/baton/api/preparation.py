@@ -1,7 +1,7 @@
 """The work between a request's arrival and the engine: reading, decoding, templates, tokens and grammars.
 
 It runs on threads, so that it stalls no stream. It waits only behind work of its own kind and size, and it ends when
-its client leaves, its deadline passes or the server stops.
+its client leaves, its deadline passes or the engine closes.
 """
 
 import asyncio
@@ -22,14 +22,16 @@ from baton.text.abandoning import Job
 T = TypeVar("T")
 DEADLINE_S = 60
 MAX_HELD_BYTES = 512 << 20
+# True in the scope of a request that has come too late in a stop.
+IS_UNWELCOME = "is_unwelcome"
 # The borders between sizes of body, and for each size, how many are worked on at once.
 _SIZE_BORDERS_BYTES = 16 << 10, 256 << 10, 2 << 20
 _TEXT_THREADS, _SLOW_THREADS = (8, 4, 2, 1), (4, 2, 1, 1)
 
 
 class Preparation:
-    def __init__(self, closing: asyncio.Event) -> None:
-        self._closing = closing
+    def __init__(self, closed: asyncio.Event) -> None:
+        self._closed = closed
         self._text_lanes = [asyncio.Semaphore(threads) for threads in _TEXT_THREADS]
         self._slow_lanes = [asyncio.Semaphore(threads) for threads in _SLOW_THREADS]
         self._held_bytes = 0
@@ -45,7 +47,7 @@ class Preparation:
             if self._held_bytes > MAX_HELD_BYTES and own_bytes > _SIZE_BORDERS_BYTES[0]:
                 raise OverloadedError(f"the request bodies in hand have reached the limit of {MAX_HELD_BYTES} bytes")
 
-        self._refuse_if_closing()
+        self._refuse_if_late(request)
         try:
             return await self._while_wanted(request, prepare(await read_body(request, hold)))
         finally:
@@ -88,7 +90,7 @@ class Preparation:
 
     async def _while_wanted(self, request: Request, work: Coroutine[Any, Any, T]) -> T:
         working, gone = asyncio.create_task(work), asyncio.create_task(hang_up(request.receive))
-        tasks = working, gone, asyncio.create_task(self._closing.wait())
+        tasks = working, gone, asyncio.create_task(self._closed.wait())
         try:
             await asyncio.wait(tasks, timeout=DEADLINE_S, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -98,9 +100,9 @@ class Preparation:
             return working.result()
         if gone.done():
             raise ClientDisconnect
-        self._refuse_if_closing()
+        self._refuse_if_late(request)
         raise OverloadedError(f"the request's text and grammar were not ready within the limit of {DEADLINE_S} s")
 
-    def _refuse_if_closing(self) -> None:
-        if self._closing.is_set():
+    def _refuse_if_late(self, request: Request) -> None:
+        if self._closed.is_set() or request.scope.get(IS_UNWELCOME):
             raise UnavailableError("the server is shutting down")

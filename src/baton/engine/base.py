@@ -35,7 +35,7 @@ class RouterEngine:
     def __init__(self, front: Front, options: Options, secret: bytes, model_name: str, source: str = "") -> None:
         """`source` names the model to a worker that is refused."""
         self.prompter = front.prompter
-        self.closing = asyncio.Event()
+        self.is_stopping, self.closed = False, asyncio.Event()
         self._router = Router(
             options.max_waiting,
             front.identity,
@@ -54,10 +54,6 @@ class RouterEngine:
         self._incarnation, self._numbers = secrets.token_hex(4), itertools.count()
         self._ticking = False
         self._tasks = Tasks()
-
-    @property
-    def accepting(self) -> bool:
-        return not self.closing.is_set()
 
     @property
     def rows(self) -> int:
@@ -79,7 +75,7 @@ class RouterEngine:
     def submit(
         self, requests: Sequence[Request], on_update: Callable[[Update], object], label: str, ticket: str | None
     ) -> list[str]:
-        if not self.accepting:
+        if self.closed.is_set():
             raise UnavailableError("the engine is shutting down")
         if not self._most_rows:
             raise UnavailableError("no worker has joined yet")
@@ -103,7 +99,8 @@ class RouterEngine:
 
     def abort_requests(self) -> None:
         """Ends every request with an error, and takes no more."""
-        self.closing.set()
+        self.is_stopping = True
+        self.closed.set()
         self.steering.close()
         listeners, self._listeners = self._listeners, {}
         for request_id, listener in listeners.items():
@@ -132,7 +129,7 @@ class RouterEngine:
 
     def healthy(self) -> bool:
         self._carry_out(self._router.probe())
-        return self.accepting and self._router.healthy
+        return not self.is_stopping and self._router.healthy
 
     def status(self) -> dict[str, Any]:
         hardware = {member.hello.hardware for member in self._router.members.values()}

@@ -27,7 +27,7 @@ class Account(Struct, frozen=True):
     workers: dict[str, Seen] = {}
     # Otherwise it would answer a request with a 503.
     has_had_workers: bool = False
-    is_closing: bool = False
+    is_stopping: bool = False
 
 
 class OwnWorker(NamedTuple):

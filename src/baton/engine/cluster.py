@@ -109,7 +109,7 @@ class ClusterEngine(RouterEngine):
             _logger.warning("some workers listen on loopback, where the others cannot reach them; give --host")
 
     def _note_left(self, worker: str, reason: str) -> None:
-        if self.accepting:
+        if not self.is_stopping:
             _logger.warning("%s left: %s", worker, reason)
 
     def _fit_limit(self) -> None:

@@ -36,7 +36,7 @@ class FrontEngine(ClusterEngine):
     def account(self) -> Account:
         members = self._router.members.values()
         workers = {one.id: Seen(one.hello.peer.name, one.status, len(one.jobs)) for one in members}
-        return Account(self._metrics.series.tally, self.load(), workers, bool(self.rows), not self.accepting)
+        return Account(self._metrics.series.tally, self.load(), workers, bool(self.rows), self.is_stopping)
 
     def catch_up(self, census: Census) -> None:
         """Another front may have sent a reply that this one would hear of only with the worker's next digest."""

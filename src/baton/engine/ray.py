@@ -165,7 +165,7 @@ class RayEngine(ClusterEngine):
         return f"{name}: a Ray actor with {threads} CPU{f' and {gpus} GPU' * bool(gpus)}"
 
     async def _scale(self, scaler: Scaler) -> None:
-        while self.accepting:
+        while not self.is_stopping:
             leaving = scaler.leaving
             for action in scaler.tick(time.time_ns()):
                 if isinstance(action, Hire):

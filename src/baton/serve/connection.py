@@ -5,13 +5,14 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from baton.api.bodies import MAX_BODY_BYTES
 from baton.api.errors import Problem
+from baton.api.preparation import IS_UNWELCOME
 from baton.transport.joining import FRONT_HEADER, SWITCHING, TOO_OLD, UPGRADE_HEADER
 from baton.transport.sockets import prepared
 
@@ -20,6 +21,16 @@ MAX_PIPELINED = 64
 # The URL and the headers together.
 MAX_HEAD_BYTES = 64 << 10
 _LINGER_S = 5.0
+# In a stop, a connection is closed when it has been idle this long. Not a round time, at which a client might poll.
+QUIET_S = 0.7
+
+
+class Stopping(NamedTuple):
+    """By the loop's clock."""
+
+    # Later connections are refused their requests.
+    welcomes_until: float
+    deadline: float
 
 
 class Connection(HttpToolsProtocol):
@@ -28,7 +39,7 @@ class Connection(HttpToolsProtocol):
     # Takes over the sockets of workers that dial in, each with the front that it wants. Only a router has it.
     admit_worker: Callable[[socket.socket, int], object] | None = None
     fronts = 1
-    closing: asyncio.Event
+    stopping: Stopping | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -37,6 +48,9 @@ class Connection(HttpToolsProtocol):
         self._pending_bytes = 0
         self._refused = False
         self.url = b""
+        self._asked_at = self._idle_since = self.loop.time()
+        # While this holds, a stopping server waits for it and serves its request.
+        self.is_welcome = not self.stopping or self._idle_since < self.stopping.welcomes_until
         self._headers_deadline: asyncio.TimerHandle = self.loop.call_later(HEADERS_DEADLINE_S, transport.close)
 
     def data_received(self, data: bytes) -> None:
@@ -51,11 +65,23 @@ class Connection(HttpToolsProtocol):
         if self.pipeline:
             self._keep_reading()
 
-    def end_reuse(self) -> None:
-        """A client that kept its connection would be refused on it, when a new one could reach another server."""
-        # Otherwise a request is on its way, and its answer ends the connection.
-        if self._headers_deadline.cancelled():
-            self.shutdown()
+    def wind_down(self) -> None:
+        """Call throughout a stop. Closing would race a busy client's next request, so the reply to that does it."""
+        if self.cycle and not self.cycle.response_complete:
+            # One that has begun can no longer say so.
+            self.cycle.keep_alive &= self.cycle.response_started
+        elif self.loop.time() - self._idle_since > QUIET_S:
+            self.is_welcome = False
+            # Otherwise a request is on its way, and its refusal ends the connection.
+            if self._headers_deadline.cancelled():
+                self.transport.close()
+
+    def on_response_complete(self) -> None:
+        now = self._idle_since = self.loop.time()
+        # Its next reply might be cut short, which is worse than a request that has to be sent again.
+        if self.stopping and not self.pipeline and now + 2 * (now - self._asked_at) > self.stopping.deadline:
+            self.transport.close()
+        super().on_response_complete()
 
     def _refuse_head(self) -> None:
         if self._refused or self.transport.is_closing():
@@ -99,8 +125,10 @@ class Connection(HttpToolsProtocol):
         if self.admit_worker and UPGRADE_HEADER in self.headers:
             self._hand_over(self.admit_worker)
             return
+        self._asked_at = self.loop.time()
+        cast(dict[str, Any], self.scope)[IS_UNWELCOME] = not self.is_welcome
         super().on_headers_complete()
-        if self.closing.is_set():
+        if self.stopping:
             self.cycle.keep_alive = False
         self._unanswered = [cycle for cycle in (*self._unanswered, self.cycle) if not cycle.response_complete]
 

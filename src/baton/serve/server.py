@@ -21,7 +21,7 @@ from baton.api.guard import Keys
 from baton.core.errors import StartupError
 from baton.engine.base import RouterEngine
 from baton.engine.cluster import ClusterEngine
-from baton.serve.connection import Connection
+from baton.serve.connection import Connection, Stopping
 from baton.transport.sockets import is_loopback
 
 # The kernel drops a client that has taken no data for this long, which cancels its request like any hang-up.
@@ -102,7 +102,6 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         class ClientOrWorker(Connection):
             admit_worker = staticmethod(admit) if admit else None
-            closing = engine.closing
 
         ClientOrWorker.fronts = fronts
         config = uvicorn.Config(
@@ -121,7 +120,7 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=75,
         )
         super().__init__(config)
-        self._engine, self._settings = engine, settings
+        self._engine, self._settings, self._connection_class = engine, settings, ClientOrWorker
         self._new_connection = partial(ClientOrWorker, config, self.server_state, {})
 
     async def adopt(self, sock: socket.socket) -> None:
@@ -129,11 +128,14 @@ class HttpServer(uvicorn.Server):
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(self._new_connection, sock)
 
-    def stop(self) -> None:
-        self._engine.closing.set()
-        for connection in list(self.server_state.connections):
-            cast(Connection, connection).end_reuse()
-        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout_s, self.stop_now)
+    def stop(self, welcome_s: float = 0) -> None:
+        """Connections that are made within `welcome_s` are still served. A second call extends nothing."""
+        loop, timeout_s = asyncio.get_running_loop(), self._settings.shutdown_timeout_s
+        stopping = Stopping(loop.time() + welcome_s, loop.time() + timeout_s)
+        self._connection_class.stopping = Stopping(*map(min, stopping, self._connection_class.stopping or stopping))
+        self._engine.is_stopping = True
+        self._wind_down()
+        loop.call_later(timeout_s, self.stop_now)
 
     def stop_now(self) -> None:
         self.should_exit = True
@@ -143,12 +145,19 @@ class HttpServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """The port stays open until the last running request has ended, to refuse new ones and to answer scrapers."""
-        return await super().on_tick(counter) or not (self._engine.accepting or self._engine.load())
+        return await super().on_tick(counter) or (self._engine.is_stopping and self._wind_down())
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own handling raises the signal again at the end, so a clean stop would look like a crash."""
         yield
+
+    def _wind_down(self) -> bool:
+        """Says whether nothing is left to wait for."""
+        connections = cast(list[Connection], list(self.server_state.connections))
+        for connection in connections:
+            connection.wind_down()
+        return not (self._engine.load() or any(connection.is_welcome for connection in connections))
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):

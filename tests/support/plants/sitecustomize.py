@@ -104,6 +104,10 @@ def _plant_in_front(folder):
     FrontEngine.activity = planted_activity
 
 
+if "serve" in sys.orig_argv and Path(os.environ["BATON_TEST_PLANTS"], "patient").exists():
+    from baton.serve import connection
+
+    connection.QUIET_S = 600
 if "baton.serve.fronts.process" in sys.orig_argv:
     _plant_in_front(Path(os.environ["BATON_TEST_PLANTS"]))
 if "baton.node.process" in sys.orig_argv:

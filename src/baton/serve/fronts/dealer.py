@@ -85,4 +85,4 @@ class Dealer:
 def _fitness(keeper: Keeper) -> tuple[bool, bool, bool, int]:
     """A front that would refuse a request is worse than one that is slow."""
     account = keeper.account or Account()
-    return not account.is_closing, account.has_had_workers, not keeper.is_late, len(account.workers)
+    return not account.is_stopping, account.has_had_workers, not keeper.is_late, len(account.workers)

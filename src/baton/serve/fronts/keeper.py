@@ -94,7 +94,7 @@ class Keeper:
         status = FrontStatus(self.name, pid, "ready", account.requests, self._start.restarts)
         if not self.account or (needs_workers and not account.has_had_workers):
             return replace(status, state="starting")
-        return replace(status, state="stuck" if self.is_late else "stopping" if account.is_closing else "ready")
+        return replace(status, state="stuck" if self.is_late else "stopping" if account.is_stopping else "ready")
 
     async def run(self) -> None:
         """Returns once it has been stopped. Raises if the first start fails."""

@@ -18,6 +18,7 @@ from baton.engine.front import FrontEngine, WholeServer
 from baton.node.booting import die_with_parent
 from baton.node.collecting import collect_rarely
 from baton.node.hide_torch import hide_torch
+from baton.serve.connection import QUIET_S
 from baton.serve.fronts.setup import Ask, Poll, Polled, Start, Stop, ToFront, Told
 from baton.serve.server import HttpServer
 from baton.telemetry.logs import configure_log
@@ -54,7 +55,8 @@ class FrontProcess(HttpServer):
 
     async def live(self, sock: socket.socket) -> None:
         async with self._front:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.stop)
+            # The parent deals it connections until it has heard.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.stop, QUIET_S)
             await self._parent.attach(sock)
             self._tasks.spawn(self._end_with_parent())
             self._workers.attend(lambda worker, _: self._front.admit(worker))
@@ -66,9 +68,9 @@ class FrontProcess(HttpServer):
         # The loop writes at the end of its turn.
         await asyncio.sleep(0)
 
-    def stop(self) -> None:
+    def stop(self, welcome_s: float = 0) -> None:
         """A service manager signals every process, so this may come twice for one stop."""
-        super().stop()
+        super().stop(welcome_s)
         self._give_account()
 
     async def on_tick(self, counter: int) -> bool:
