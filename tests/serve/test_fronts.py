@@ -26,6 +26,7 @@ from support.engines import (
     wait_until,
     workers,
 )
+from support.planting import Plants
 
 ADMIN_KEY = "not-for-the-process-list"
 
@@ -252,6 +253,22 @@ def test_a_stop_finishes_running_work_and_stores_the_cache_and_a_second_ends_the
         assert len(children) == 3 and all(map(has_ended, children))
         assert "restarting" not in server.log and server.log.count("stopping") == 1
         assert sum(path.is_file() for path in tmp_path.rglob("*")) > 100 // 16
+
+
+def test_all_fronts_stay_while_one_awaits_a_request_which_is_refused_if_no_worker_is_left(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    plants.turn_on("patient")
+    with Server(tiny("llama"), "-asc", 2, "--shutdown-timeout", 20, command="router", env=plants.env) as router:
+        router.http.headers["Connection"] = "close"
+        with Command("worker", tiny("llama"), "--router", router.url, "--name", "one"):
+            client, other = one_at_each(router, ["one"])
+        other.http.close()
+        wait_until(lambda: not workers(client))
+        router.process.terminate()
+        for _ in range(5):
+            wait_until(lambda: [state for state, _ in states(router)] == ["stopping"] * 2)
+            time.sleep(0.1)
+        assert client.post([1]).status_code == 503
 
 
 def test_a_worker_joins_every_front_of_a_router_and_they_die_with_it(tiny):

@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from baton.serve.connection import QUIET_S
 from support.engines import HANDOFF_FLAGS, Server, has_ended, random_prompt, wait_until, workers
 from support.planting import Plants
 
@@ -25,9 +26,12 @@ class Client(HTTPConnection):
         self.connect()
 
     def ask(self, stream=False):
+        self.put(stream)
+        return self.getresponse()
+
+    def put(self, stream=False):
         body = {"prompt": random_prompt(8), "max_tokens": 8, "ignore_eos": True, "stream": stream}
         self.request("POST", "/v1/completions", json.dumps(body))
-        return self.getresponse()
 
 
 def stop(server):
@@ -81,14 +85,40 @@ def test_a_stop_serves_one_more_request_on_each_connection_in_use(tiny, tmp_path
 def test_a_stop_takes_no_request_after_a_stream_whose_like_would_be_cut_short(tiny, tmp_path):
     plants = Plants(tmp_path)
     plants.turn_on("hold-step-from-10")
-    with Server(tiny("llama"), "--shutdown-timeout", 1, env=plants.env) as server:
+    with Server(tiny("llama"), "--shutdown-timeout", 3, env=plants.env) as server:
         stream = (client := Client(server)).ask(stream=True)
-        time.sleep(0.5)
+        time.sleep(1.5)
+        stop(server)
+        plants.clear()
+        assert b'"length"' in stream.read()
+        with pytest.raises(ConnectionError):
+            client.ask()
+
+
+def test_a_stop_does_not_take_its_own_stall_for_a_clients_silence(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    plants.turn_on("hold-step-from-10")
+    with Server(tiny("llama"), env=plants.env) as server:
+        stream = (client := Client(server)).ask(stream=True)
         stop(server)
         plants.clear()
         stream.read()
-        with pytest.raises(ConnectionError):
-            client.ask()
+        (process := psutil.Process(server.process.pid)).suspend()
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        client.put()
+        time.sleep(QUIET_S + 0.1)
+        process.resume()
+        assert client.getresponse().status == 200
+
+
+def test_a_stop_takes_no_request_that_a_pause_would_hold(tiny, tmp_path):
+    plants = Plants(tmp_path)
+    plants.turn_on("patient")
+    with Server(tiny("llama"), "--admin-key", "k", "--shutdown-timeout", 5, env=plants.env) as server:
+        client = Client(server)
+        assert server.http.post("/pause", headers={"Authorization": "Bearer k"}).is_success
+        stop(server)
+        assert client.ask().status == 503
 
 
 def test_work_that_outlasts_the_deadline_gets_an_error_event(tiny):

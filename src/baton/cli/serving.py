@@ -40,7 +40,7 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     text = "needed to change a worker, which an API key then cannot (default: $BATON_ADMIN_KEY)"
     add("--admin-key", nargs=1, metavar="KEY", help=text)
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call it (default: MODEL)")
-    text = "how long running requests may take after SIGTERM (default: %(default)s)"
+    text = "how long after SIGTERM requests are ended (default: %(default)s)"
     add("--shutdown-timeout", type=float, default=25, metavar="S", help=text)
     text = "a stream that is silent for this long gets a keep-alive; 0 for none (default: %(default)s)"
     add("--sse-keep-alive-interval", type=float, default=15, metavar="S", help=text)

@@ -75,7 +75,8 @@ class RouterEngine:
     def submit(
         self, requests: Sequence[Request], on_update: Callable[[Update], object], label: str, ticket: str | None
     ) -> list[str]:
-        if self.closed.is_set():
+        would_be_held = self.steering.paused or not self._router.members
+        if self.closed.is_set() or (self.is_stopping and would_be_held):
             raise UnavailableError("the engine is shutting down")
         if not self._most_rows:
             raise UnavailableError("no worker has joined yet")

@@ -28,6 +28,8 @@ class Account(Struct, frozen=True):
     # Otherwise it would answer a request with a 503.
     has_had_workers: bool = False
     is_stopping: bool = False
+    # In a stop, it has nothing left to wait for.
+    is_done: bool = False
 
 
 class OwnWorker(NamedTuple):

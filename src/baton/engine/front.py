@@ -33,10 +33,10 @@ class FrontEngine(ClusterEngine):
         self.steering.has_siblings = True
         self._has_own_workers, self._on_workers_changed = has_own_workers, on_workers_changed
 
-    def account(self) -> Account:
+    def account(self, *, is_done: bool) -> Account:
         members = self._router.members.values()
         workers = {one.id: Seen(one.hello.peer.name, one.status, len(one.jobs)) for one in members}
-        return Account(self._metrics.series.tally, self.load(), workers, bool(self.rows), self.is_stopping)
+        return Account(self._metrics.series.tally, self.load(), workers, bool(self.rows), self.is_stopping, is_done)
 
     def catch_up(self, census: Census) -> None:
         """Another front may have sent a reply that this one would hear of only with the worker's next digest."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import socket
+import termios
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -56,6 +58,7 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
+        self._idle_since = self.loop.time()
         if self._headers_deadline.cancelled() and all(cycle.response_complete for cycle in self._unanswered):
             self._headers_deadline = self.loop.call_later(HEADERS_DEADLINE_S, self.transport.close)
         self._pending_bytes += len(data)
@@ -69,12 +72,19 @@ class Connection(HttpToolsProtocol):
         """Call throughout a stop. Closing would race a busy client's next request, so the reply to that does it."""
         if self.cycle and not self.cycle.response_complete:
             # One that has begun can no longer say so.
-            self.cycle.keep_alive &= self.cycle.response_started
-        elif self.loop.time() - self._idle_since > QUIET_S:
+            if not self.cycle.response_started:
+                self.cycle.keep_alive = False
+        elif self.loop.time() - self._idle_since > QUIET_S and not self._has_unread_bytes():
             self.is_welcome = False
             # Otherwise a request is on its way, and its refusal ends the connection.
             if self._headers_deadline.cancelled():
                 self.transport.close()
+
+    def _has_unread_bytes(self) -> bool:
+        """After a stall, the loop runs its timers before it reads."""
+        if self.transport.is_closing():
+            return False
+        return any(fcntl.ioctl(self.transport.get_extra_info("socket"), termios.FIONREAD, bytes(4)))
 
     def on_response_complete(self) -> None:
         now = self._idle_since = self.loop.time()

@@ -131,8 +131,10 @@ class HttpServer(uvicorn.Server):
     def stop(self, welcome_s: float = 0) -> None:
         """Connections that are made within `welcome_s` are still served. A second call extends nothing."""
         loop, timeout_s = asyncio.get_running_loop(), self._settings.shutdown_timeout_s
-        stopping = Stopping(loop.time() + welcome_s, loop.time() + timeout_s)
-        self._connection_class.stopping = Stopping(*map(min, stopping, self._connection_class.stopping or stopping))
+        welcomes_until, deadline = loop.time() + welcome_s, loop.time() + timeout_s
+        if earlier := self._connection_class.stopping:
+            welcomes_until, deadline = min(welcomes_until, earlier.welcomes_until), earlier.deadline
+        self._connection_class.stopping = Stopping(welcomes_until, deadline)
         self._engine.is_stopping = True
         self._wind_down()
         loop.call_later(timeout_s, self.stop_now)
@@ -144,23 +146,31 @@ class HttpServer(uvicorn.Server):
         asyncio.get_running_loop().call_later(1, self._drop_connections)
 
     async def on_tick(self, counter: int) -> bool:
-        """The port stays open until the last running request has ended, to refuse new ones and to answer scrapers."""
-        return await super().on_tick(counter) or (self._engine.is_stopping and self._wind_down())
+        """In a stop, the port stays open until it is done, to refuse new requests and to answer scrapers."""
+        if self._engine.is_stopping:
+            self._wind_down()
+        return await super().on_tick(counter) or self._is_done()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own handling raises the signal again at the end, so a clean stop would look like a crash."""
         yield
 
-    def _wind_down(self) -> bool:
-        """Says whether nothing is left to wait for."""
-        connections = cast(list[Connection], list(self.server_state.connections))
-        for connection in connections:
+    def _connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self.server_state.connections))
+
+    def _wind_down(self) -> None:
+        for connection in self._connections():
             connection.wind_down()
-        return not (self._engine.load() or any(connection.is_welcome for connection in connections))
+
+    def _is_done(self) -> bool:
+        """It is stopping, and has no request and no connection left to wait for."""
+        if not self._engine.is_stopping or self._engine.load():
+            return False
+        return not any(connection.is_welcome for connection in self._connections())
 
     def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
+        for connection in self._connections():
             connection.transport.abort()
 
 

@@ -104,7 +104,8 @@ def _plant_in_front(folder):
     FrontEngine.activity = planted_activity
 
 
-if "serve" in sys.orig_argv and Path(os.environ["BATON_TEST_PLANTS"], "patient").exists():
+_SERVES_HTTP = not {"serve", "router", "baton.serve.fronts.process"}.isdisjoint(sys.orig_argv)
+if _SERVES_HTTP and Path(os.environ["BATON_TEST_PLANTS"], "patient").exists():
     from baton.serve import connection
 
     connection.QUIET_S = 600

@@ -65,7 +65,7 @@ class Parent:
         if all(one.account and len(one.account.workers) == len(self._workers) for one in self.keepers):
             self._is_whole.set()
         accounts = filter(None, (keeper.account for keeper in self.keepers))
-        if self._last_stop == Stop("refuse") and all(one.is_stopping and not one.requests for one in accounts):
+        if self._last_stop == Stop("refuse") and all(one.is_done for one in accounts):
             self._stop(Stop("leave"))
 
     def take_back(self, client: socket.socket) -> None:

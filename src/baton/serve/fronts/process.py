@@ -13,12 +13,11 @@ from typing import assert_never
 import uvloop
 
 from baton.core.errors import UnavailableError
-from baton.engine.census import Census
+from baton.engine.census import Account, Census
 from baton.engine.front import FrontEngine, WholeServer
 from baton.node.booting import die_with_parent
 from baton.node.collecting import collect_rarely
 from baton.node.hide_torch import hide_torch
-from baton.serve.connection import QUIET_S
 from baton.serve.fronts.setup import Ask, Poll, Polled, Start, Stop, ToFront, Told
 from baton.serve.server import HttpServer
 from baton.telemetry.logs import configure_log
@@ -28,6 +27,8 @@ from baton.transport.frames import Link, receive_frame
 from baton.transport.tasks import Tasks
 
 _CENSUS_DEADLINE_S = 5.0
+# The parent deals connections to a front until it has heard of its SIGTERM.
+_WELCOME_S = 0.7
 
 
 class FrontProcess(HttpServer):
@@ -55,8 +56,7 @@ class FrontProcess(HttpServer):
 
     async def live(self, sock: socket.socket) -> None:
         async with self._front:
-            # The parent deals it connections until it has heard.
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.stop, QUIET_S)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.stop, _WELCOME_S)
             await self._parent.attach(sock)
             self._tasks.spawn(self._end_with_parent())
             self._workers.attend(lambda worker, _: self._front.admit(worker))
@@ -104,15 +104,16 @@ class FrontProcess(HttpServer):
         finally:
             del self._asks[number]
 
+    def _account(self) -> Account:
+        return self._front.account(is_done=self._is_done())
+
     def _give_account(self) -> None:
-        self._parent.send(Polled(self._front.account()))
+        self._parent.send(Polled(self._account()))
 
     def _receive(self, message: ToFront) -> None:
         match message:
             case Poll(number, with_activity):
-                self._parent.send(
-                    Polled(self._front.account(), number, self._front.activity() if with_activity else None)
-                )
+                self._parent.send(Polled(self._account(), number, self._front.activity() if with_activity else None))
             case Told(number, census):
                 if (ask := self._asks.get(number)) and not ask.done():
                     ask.set_result(census)
