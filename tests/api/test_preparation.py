@@ -102,8 +102,7 @@ def test_a_stop_waits_for_a_schema_until_the_second_signal(server):
     with server.send("a", guided_json=SLOW_SCHEMA) as client:
         wait_until(lambda: compilers(server))
         processes = psutil.Process(server.process.pid).children(recursive=True)
-        server.process.terminate()
-        wait_until(lambda: "a second Ctrl-C" in server.log)
+        server.begin_stop()
         assert not select.select([client], [], [], 0.3)[0]
         server.process.terminate()
         assert client.recv(12) == b"HTTP/1.1 503"

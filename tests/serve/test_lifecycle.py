@@ -34,11 +34,6 @@ class Client(HTTPConnection):
         self.request("POST", "/v1/completions", json.dumps(body))
 
 
-def stop(server):
-    server.process.terminate()
-    wait_until(lambda: "a second Ctrl-C" in server.log)
-
-
 def test_sigterm_finishes_running_work_and_refuses_more(tiny, tmp_path):
     plants = Plants(tmp_path)
     with Server(tiny("llama"), *HANDOFF_FLAGS, env=plants.env) as server, ThreadPoolExecutor(1) as pool:
@@ -48,7 +43,7 @@ def test_sigterm_finishes_running_work_and_refuses_more(tiny, tmp_path):
         plants.turn_on("hold-copy")
         running = pool.submit(server.complete, random_prompt(50))
         plants.reached("copy")
-        stop(server)
+        server.begin_stop()
         assert idle.sock.recv(1) == b""
         assert silent.ask().status == 503
         # Each on a new connection, and for longer than uvicorn takes to close its port.
@@ -70,7 +65,7 @@ def test_a_stop_serves_one_more_request_on_each_connection_in_use(tiny, tmp_path
         idle.ask().read()
         plants.turn_on("hold-step-from-10")
         stream = streaming.ask(stream=True)
-        stop(server)
+        server.begin_stop()
         assert Client(server).ask().status == 503
         plants.clear()
         assert b'"length"' in stream.read() and not stream.will_close
@@ -88,7 +83,7 @@ def test_a_stop_takes_no_request_after_a_stream_whose_like_would_be_cut_short(ti
     with Server(tiny("llama"), "--shutdown-timeout", 3, env=plants.env) as server:
         stream = (client := Client(server)).ask(stream=True)
         time.sleep(1.5)
-        stop(server)
+        server.begin_stop()
         plants.clear()
         assert b'"length"' in stream.read()
         with pytest.raises(ConnectionError):
@@ -100,7 +95,7 @@ def test_a_stop_does_not_take_its_own_stall_for_a_clients_silence(tiny, tmp_path
     plants.turn_on("hold-step-from-10")
     with Server(tiny("llama"), env=plants.env) as server:
         stream = (client := Client(server)).ask(stream=True)
-        stop(server)
+        server.begin_stop()
         plants.clear()
         stream.read()
         (process := psutil.Process(server.process.pid)).suspend()
@@ -117,7 +112,7 @@ def test_a_stop_takes_no_request_that_a_pause_would_hold(tiny, tmp_path):
     with Server(tiny("llama"), "--admin-key", "k", "--shutdown-timeout", 5, env=plants.env) as server:
         client = Client(server)
         assert server.http.post("/pause", headers={"Authorization": "Bearer k"}).is_success
-        stop(server)
+        server.begin_stop()
         assert client.ask().status == 503
 
 

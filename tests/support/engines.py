@@ -118,6 +118,10 @@ class Server(Command):
         self.openai.close()
         super().__exit__()
 
+    def begin_stop(self):
+        self.process.terminate()
+        wait_until(lambda: "a second Ctrl-C" in self.log)
+
     def status(self):
         return self.http.get("/status").json()
 

@@ -71,7 +71,7 @@ class Connection(HttpToolsProtocol):
     def wind_down(self) -> None:
         """Call throughout a stop. Closing would race a busy client's next request, so the reply to that does it."""
         if self.cycle and not self.cycle.response_complete:
-            # One that has begun can no longer say so.
+            # A reply whose headers are out can no longer announce the close.
             if not self.cycle.response_started:
                 self.cycle.keep_alive = False
         elif self.loop.time() - self._idle_since > QUIET_S and not self._has_unread_bytes():
